@@ -1,0 +1,221 @@
+"""Differentiating a call: which rule gives which derivative."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.core import ShapedArray
+from jax.interpreters import ad
+
+from jaxops._bridge import sharding
+from jaxops._bridge.call import Call, Slot
+from jaxops._bridge.invoke import invoker, reader
+from jaxops._bridge.parameters import Rule
+from jaxops._bridge.primitive import host_call_p
+from jaxops._bridge.results import Expected
+from jaxops._linear import Arrays, linear_map, replaced, transposed
+from jaxops._primitive import vary_alike
+
+_TICKET = Slot("ticket", 0)
+
+
+class _Derivative:
+    """The linear map from the tangents of the `wanted` inputs of a forward call, and its transpose.
+
+    Both are functions of the arrays in `self.residuals`, and of the vectors.
+    """
+
+    def __init__(self, forward: Call, avals: Sequence[ShapedArray], wanted: Sequence[int]) -> None:
+        op, layout = forward.op, forward.layout
+        self._forward = dataclasses.replace(forward, gives_ticket=False, takes_ticket=False)
+        self._inputs = list(avals[: len(layout.inputs)])
+        self._outputs = sharding.result_types(self._forward, self._inputs)
+        self._wanted = tuple(wanted)
+        self._linear = _linear_inputs(forward)
+        self.is_linear = self._linear.issuperset(wanted)
+        self.smooth = [i for i, spec in enumerate(layout.outputs) if spec.differentiable]
+        self.output_types = [self._outputs[i].to_tangent_aval() for i in self.smooth]
+
+        self._backward = op.backward and self._call(op.backward)
+        self._is_traced = op.backward is not None and op.backward.traced
+        unneeded = self.is_linear or self._is_traced
+        self._tangent = None if unneeded or not op.tangent else self._call(op.tangent)
+        calls = [call for call in (self._backward, self._tangent) if call]
+        self.needs_ticket = any(call.reads_ctx for call in calls)
+        slots = [slot for call in calls for slot in call.slots if slot.role != "seed"]
+        if self.is_linear:
+            fixed = [Slot("input", i) for i in range(len(layout.inputs)) if i not in self._linear]
+            slots = slots + fixed
+        self.residuals = list(dict.fromkeys(slots))
+        self.has_rule = bool(calls) or self.is_linear
+
+    def _call(self, rule: Rule) -> Call:
+        forward = self._forward
+        looped = tuple(loop or rule.numeric for loop in forward.looped)
+        summed: tuple[tuple[bool, ...], ...] = ()
+        if rule.kind == "backward":
+            batch = forward.batch_shape([aval.shape for aval in self._inputs])
+            shapes = [self._inputs[i].shape for i in self._wanted]
+            summed = tuple(tuple(map(int.__ne__, batch, shape)) for shape in shapes)
+        return dataclasses.replace(
+            forward, rule=rule, looped=looped, wanted=self._wanted, summed=summed
+        )
+
+    def is_constant_in(self, slot: Slot) -> bool:
+        """A linear op's derivative does not depend on where it is taken."""
+        return self.is_linear and (slot.role == "output" or slot.position in self._linear)
+
+    def zeros(self, slot: Slot) -> jax.Array:
+        return ad.zeros_like_aval(
+            (self._inputs if slot.role == "input" else self._outputs)[slot.position]
+        )
+
+    def _operands(self, call: Call, known: Mapping[Slot, Any], seeds: Arrays) -> list[jax.Array]:
+        return [seeds[slot.position] if slot.role == "seed" else known[slot] for slot in call.slots]
+
+    def _cross(self, call: Call, known: Mapping[Slot, Any], seeds: Arrays) -> Arrays:
+        # Even a pass that reads no ctx takes the ticket, to free what it names.
+        call = dataclasses.replace(call, takes_ticket=_TICKET in known)
+        return host_call_p(*self._operands(call, known, seeds), call=call)
+
+    def push(self, residuals: Arrays, tangents: Arrays) -> Arrays:
+        known = dict(zip(self.residuals, residuals, strict=True))
+        if self._is_traced and not self.is_linear:
+            return transposed(self.pull, self.output_types)(residuals, tangents)
+        seeds = _filled(self._inputs, self._wanted, tangents)
+        if self.is_linear:
+            known |= {Slot("input", i): seeds[i] for i in self._linear}
+            outputs = self._cross(self._forward, known, ())
+            return [outputs[i] for i in self.smooth]
+        if self._tangent is None:
+            raise _missing(self._forward, "forward mode (jvp, jacfwd)", "def_tangent")
+        return self._cross(self._tangent, known, seeds)
+
+    def pull(self, residuals: Arrays, cotangents: Arrays) -> Arrays:
+        if self._backward is None:
+            raise _missing(self._forward, "reverse mode (grad, vjp)", "def_backward")
+        if self._is_traced:
+            return self._pull_directly(residuals, cotangents)
+        # As a linear map, the host's backward pass can itself be differentiated and transposed.
+        types = [self._inputs[i].to_tangent_aval() for i in self._wanted]
+        return linear_map(self._pull_directly, self.push, residuals, cotangents, types)
+
+    def _pull_directly(self, residuals: Arrays, cotangents: Arrays) -> Arrays:
+        assert self._backward is not None
+        known = dict(zip(self.residuals, residuals, strict=True))
+        seeds = _filled(self._outputs, self.smooth, cotangents)
+        if self._is_traced:
+            return _trace_backward(self._backward, self._operands(self._backward, known, seeds))
+        return self._cross(self._backward, known, seeds)
+
+
+def _filled(avals: Sequence[ShapedArray], positions: Sequence[int], values: Arrays) -> list[Any]:
+    """`values` at `positions`, and zeros elsewhere, of the arrays' own dtypes: never float0."""
+    arrays = replaced([None] * len(avals), positions, values)
+    return [ad.zeros_like_aval(a) if x is None else x for a, x in zip(avals, arrays, strict=True)]
+
+
+def _linear_inputs(call: Call) -> frozenset[int]:
+    spans, interface = call.layout.leaves_of_arguments(), call.op.interface
+    positions = [
+        p for name in call.op.options.linear for p in interface.positions(name, len(spans))
+    ]
+    leaves = [leaf for position in positions for leaf in spans[position]]
+    return frozenset(leaf for leaf in leaves if call.layout.inputs[leaf].differentiable)
+
+
+def _trace_backward(call: Call, operands: Arrays) -> Arrays:
+    """Run a backward rule written in JAX, mapped over the call's batch axes."""
+    invoke, read = invoker(call, ()), reader(call)
+
+    def mapped(*arrays: jax.Array, axis: int) -> list[jax.Array]:
+        if axis == len(call.looped):
+            leaves = read(invoke(*arrays))
+            return [Expected(call, call.returned[i], ()).traced(leaves[i]) for i in call.kept]
+        size = next((len(x) for x in arrays if len(x) != 1), 1)
+        dims = [0 if len(x) == size else None for x in arrays]
+        arrays = tuple(x if len(x) == size else x[0] for x in arrays)
+        gradients = jax.vmap(functools.partial(mapped, axis=axis + 1), dims)(*arrays)
+        return [
+            jnp.sum(gradient, 0, keepdims=True) if summed[axis] else gradient
+            for gradient, summed in zip(gradients, call.summed, strict=True)
+        ]
+
+    return vary_alike(mapped(*operands, axis=0), like=operands)
+
+
+def _missing(call: Call, what: str, rule: str) -> TypeError:
+    name = call.op.name
+    others = {
+        "def_backward": f"call `{name}.def_numeric_gradient()`, or wrap the inputs in stop_gradient",
+        "def_tangent": "write backward in JAX with `def_backward(traced=True)`, or declare `linear`",
+    }
+    return TypeError(
+        f"custom op '{name}' has no rule for {what}. Add one with `@{name}.{rule}`, {others[rule]}."
+    )
+
+
+def _jvp(operands: Arrays, tangents: Sequence[Any], *, call: Call, **_: Any) -> tuple[Any, Any]:
+    wanted = [
+        i
+        for i, tangent in enumerate(tangents)
+        if not isinstance(tangent, ad.Zero) and call.operands[i].differentiable
+    ]
+    if not wanted or not any(spec.differentiable for spec in call.results):
+        results = host_call_p(*operands, call=call)
+        return results, [_no_tangent(x) for x in results]
+    if call.rule.kind != "forward":
+        raise TypeError(
+            f"custom op '{call.op.name}' has no second derivative: its {call.rule.kind} rule runs "
+            f"on the host. Write backward in JAX, with `@{call.op.name}.def_backward(traced=True)`; "
+            "it may call other custom ops."
+        )
+    derivative = _Derivative(call, [jax.typeof(x) for x in operands], wanted)
+    if not derivative.has_rule:
+        raise _missing(call, "differentiation", "def_backward")
+    saving = dataclasses.replace(call, gives_ticket=call.gives_ticket or derivative.needs_ticket)
+    results = host_call_p(*operands, call=saving)
+
+    residuals = []
+    for slot in derivative.residuals:
+        value = (operands if slot.role == "input" else results)[slot.position]
+        residuals.append(lax.stop_gradient(value) if derivative.is_constant_in(slot) else value)
+    if derivative.needs_ticket:
+        derivative.residuals.append(_TICKET)
+        residuals.append(results[-1])
+    vectors = [tangents[i] for i in wanted]
+    moved = linear_map(
+        derivative.push, derivative.pull, residuals, vectors, derivative.output_types
+    )
+    results = results[: len(call.results)]
+    return results, replaced([_no_tangent(x) for x in results], derivative.smooth, moved)
+
+
+def _no_tangent(x: jax.Array) -> ad.Zero:
+    return ad.Zero(jax.typeof(x).to_tangent_aval())
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call, **_: Any) -> list[Any]:
+    wanted = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    if call.rule.kind != "forward" or not _linear_inputs(call).issuperset(wanted):
+        labels = ", ".join(call.operands[i].label for i in wanted)
+        raise TypeError(
+            f"custom op '{call.op.name}' cannot be transposed in {labels}. If it is linear there, "
+            "declare that with `linear=(...)`."
+        )
+    avals = [x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in operands]
+    derivative = _Derivative(call, avals, wanted)
+    residuals = [
+        derivative.zeros(slot) if derivative.is_constant_in(slot) else operands[slot.position]
+        for slot in derivative.residuals
+    ]
+    seeds = [ad.instantiate_zeros(cotangents[i]) for i in derivative.smooth]
+    return replaced([None] * len(operands), wanted, derivative.pull(residuals, seeds))
+
+
+ad.primitive_jvps[host_call_p] = _jvp
+ad.primitive_transposes[host_call_p] = _transpose

@@ -1,0 +1,170 @@
+"""What the parameters of a user's forward function and rules mean."""
+
+import dataclasses
+import difflib
+import inspect
+from collections.abc import Callable, Mapping
+from inspect import Parameter
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+Kind = Literal["forward", "backward", "tangent"]
+
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+def parameters_of(fn: Callable[..., Any]) -> tuple[Parameter, ...]:
+    if isinstance(fn, np.ufunc):
+        names = ["x"] if fn.nin == 1 else [f"x{i + 1}" for i in range(fn.nin)]
+        inputs = [Parameter(name, Parameter.POSITIONAL_ONLY) for name in names]
+        return (*inputs, Parameter("out", Parameter.KEYWORD_ONLY, default=None))
+    try:
+        return tuple(inspect.signature(fn).parameters.values())
+    except ValueError:  # Written in C, with no signature to read.
+        return parameters_of(lambda *args, **kwargs: None)
+
+
+def _refuse_tracers(fn: Callable[..., Any]) -> None:
+    if not inspect.isfunction(fn):
+        return
+    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+        try:
+            value = cell.cell_contents
+        except ValueError:  # Not assigned yet, as when an op calls itself.
+            continue
+        if isinstance(value, jax.core.Tracer):
+            raise TypeError(
+                f"the function closes over `{name}`, which JAX is tracing. "
+                "Pass it as a positional argument."
+            )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rule:
+    """One piece of user code, and the names by which it asks the bridge for things."""
+
+    kind: Kind
+    fn: Callable[..., Any]
+    parameters: tuple[Parameter, ...]
+    provided: frozenset[str]
+    """Which of `ctx`, `out`, `output`, `needs_grad` and `input_shapes` it takes."""
+    traced: bool = False
+    numeric: bool = False
+
+
+class Interface:
+    """How callers call an op: its inputs and its static parameters."""
+
+    def __init__(self, fn: Callable[..., Any], zero_copy: bool) -> None:
+        _refuse_tracers(fn)
+        parameters = parameters_of(fn)
+        names = {p.name for p in parameters if p.kind not in _VARIADIC}
+        _check_out(names, zero_copy)
+        provided = frozenset(names & ({"ctx", "out"} if zero_copy else {"ctx"}))
+        self.forward = Rule("forward", fn, parameters, provided)
+        own = [p for p in parameters if p.name not in provided]
+        self.signature = inspect.Signature(own)
+        self.inputs = [p for p in own if p.kind in _POSITIONAL]
+        self.rest = next((p.name for p in own if p.kind is Parameter.VAR_POSITIONAL), None)
+        self.statics = {p.name: p.default for p in own if p.kind is Parameter.KEYWORD_ONLY}
+        self.takes_any_static = any(p.kind is Parameter.VAR_KEYWORD for p in own)
+        self.input_names = [p.name for p in self.inputs] + ([self.rest] if self.rest else [])
+        self._defaults = {k: v for k, v in self.statics.items() if v is not Parameter.empty}
+        self._zero_copy = zero_copy
+
+    def split(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], tuple[int, ...], dict[str, Any]]:
+        """A call's inputs, the positions of those that it omits, and its static parameters."""
+        statics = {**self._defaults, **kwargs}
+        if len(args) == len(self.inputs) and statics.keys() == self.statics.keys():
+            return args, (), statics
+        try:
+            bound = self.signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            hint = " `out` is passed only with zero_copy=True." if "'out'" in str(error) else ""
+            raise TypeError(f"{error}. The op is called as {self.signature}.{hint}") from None
+        inputs = [bound.get(p.name, _default_input(p.default)) for p in self.inputs]
+        for parameter in self.inputs:
+            statics.pop(parameter.name, None)
+        omitted = [
+            i for i, p in enumerate(self.inputs) if p.name not in bound and inputs[i] is None
+        ]
+        return (*inputs, *bound.get(self.rest or "", ())), tuple(omitted), statics
+
+    def label(self, position: int) -> str:
+        """The name of the argument at a position."""
+        named = len(self.inputs)
+        return (
+            self.inputs[position].name if position < named else f"{self.rest}[{position - named}]"
+        )
+
+    def positions(self, name: str, count: int) -> range:
+        """Which of a call's `count` arguments the input parameter `name` receives."""
+        start = self.input_names.index(name)
+        return range(start, count if name == self.rest else start + 1)
+
+    def rule(self, kind: Kind, fn: Callable[..., Any], traced: bool = False) -> Rule:
+        """Read a backward or tangent rule, refusing names that mean nothing."""
+        if not callable(fn):
+            raise TypeError(f"the {kind} rule must be a function, not {type(fn).__name__}.")
+        _refuse_tracers(fn)
+        parameters = parameters_of(fn)
+        if not parameters or parameters[0].kind not in _POSITIONAL or parameters[0].name == "ctx":
+            seed = "result's cotangent" if kind == "backward" else "tuple of input tangents"
+            raise TypeError(f"the {kind} rule's first parameter must be the {seed}.")
+        names = {p.name for p in parameters[1:] if p.kind not in _VARIADIC}
+        writes = self._zero_copy and not traced
+        _check_out(names, writes)
+        own = {*self.input_names, *self.statics}
+        offered = {
+            "ctx",
+            "output",
+            "needs_grad",
+            "input_shapes",
+            *(["out"] if writes else []),
+        } - own
+        for parameter in parameters[1:]:
+            if parameter.name in names - own - offered:
+                self._check_unknown(kind, parameter, sorted(own | offered))
+        if "ctx" in names and traced:
+            raise TypeError("a traced backward rule has no `ctx`. Recompute, or use `output`.")
+        if "ctx" in names and "ctx" not in self.forward.provided:
+            raise TypeError(
+                f"the {kind} rule names `ctx`, but forward does not. "
+                "Give forward a keyword-only parameter `ctx`, and save things on it."
+            )
+        return Rule(kind, fn, parameters, frozenset(names & offered), traced)
+
+    def _check_unknown(self, kind: Kind, parameter: Parameter, known: list[str]) -> None:
+        if self.takes_any_static:
+            return  # Only a call shows which names there are.
+        has_default = parameter.default is not Parameter.empty
+        # A default would hide a misspelling, so it excuses only a name unlike all the others.
+        close = difflib.get_close_matches(parameter.name, known, 1, 0.75 if has_default else 0.6)
+        if close or not has_default:
+            raise TypeError(unknown_name(kind, parameter.name, known, close))
+
+
+def unknown_name(kind: str, name: str, known: list[str], close: list[str]) -> str:
+    guess = f" Did you mean `{close[0]}`?" if close else ""
+    return (
+        f"the {kind} rule names `{name}`, which the op does not have.{guess} "
+        f"After the first parameter, choose from: {', '.join(known)}."
+    )
+
+
+def _check_out(names: set[str], zero_copy: bool) -> None:
+    if zero_copy and "out" not in names:
+        raise TypeError(
+            "with zero_copy=True, forward and rules write their results into `out`. "
+            "Add a keyword-only parameter `out`."
+        )
+
+
+def _default_input(default: Any) -> Any:
+    """A default that is data becomes an input. Any other stays with the function."""
+    return default if isinstance(default, float | complex | np.ndarray | jax.Array) else None

@@ -1,0 +1,176 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+from support import assert_close, assert_fails, assert_same_function, normal
+
+SECOND_ORDERS = [
+    (jax.jacfwd, jax.jacrev),
+    (jax.jacrev, jax.jacrev),
+    (jax.jacrev, jax.jacfwd),
+    (jax.jacfwd, jax.jacfwd),
+]
+
+
+@pytest.mark.parametrize("vectorized", [False, True])
+def test_a_tangent_rule_gives_forward_mode(vectorized, custom_op, run):
+    @custom_op(vectorized=vectorized)
+    def op(a, b, n, *, ctx):
+        ctx.cos = np.cos(a)
+        return np.sin(a) * b * n[..., None]
+
+    @op.def_tangent
+    def _(tangents, a, b, n, ctx):
+        ta, tb, tn = tangents
+        assert tn.dtype == np.int32 and not tn.any()
+        return (ctx.cos * b * ta + np.sin(a) * tb) * n[..., None]
+
+    def transforms(f):
+        _, linear = jax.linearize(f, a, b)
+        return (
+            jax.jacfwd(f, (0, 1))(a, b),
+            jax.jacfwd(jax.vmap(f, (0, None)), 1)(normal(2, 3), b),
+            linear(b, a),
+        )
+
+    a, b = normal(3), normal(3, seed=1)
+    assert_close(
+        run(lambda: transforms(lambda a, b: op(a, b, 2)))(),
+        transforms(lambda a, b: 2 * jnp.sin(a) * b),
+    )
+
+
+@pytest.mark.parametrize(("outer", "inner"), SECOND_ORDERS)
+def test_bessel_functions_to_second_order(outer, inner, custom_op, run):
+    @custom_op(vectorized=True, host_dtype=np.float64)
+    def jv(x, *, order):
+        return scipy.special.jv(order, x)
+
+    @jv.def_backward(traced=True)
+    def _(grad, x, order):
+        return grad * (jv(x, order=order - 1) - jv(x, order=order + 1)) / 2
+
+    x = np.array([0.3, 2.0, 7.5], np.float32)
+    hessian = run(outer(inner(lambda x: jv(x, order=1).sum())))(x)
+    assert_close(hessian, np.diag(scipy.special.jvp(1, x.astype(float), 2)))
+    third = jax.vmap(jax.grad(jax.grad(jax.grad(lambda x: jv(x, order=1)))))
+    assert_close(run(third)(x), scipy.special.jvp(1, x.astype(float), 3))
+
+
+@pytest.mark.parametrize(("outer", "inner"), SECOND_ORDERS)
+def test_a_traced_rule_that_passes_the_cotangent_to_an_op(outer, inner, custom_op):
+    solve = custom_op(lambda a, b: np.linalg.solve(a, b), signature="(n,n),(n)->(n)")
+
+    @solve.def_backward(traced=True)
+    def _(grad, a, output):
+        gb = solve(a.T, grad)
+        return -jnp.outer(gb, output), gb
+
+    def second(f):
+        return jax.jit(
+            outer(inner(lambda a, b: jnp.sin(jax.vmap(f, (None, 0))(a, b)).sum(), (0, 1)), (0, 1))
+        )
+
+    a, b = normal(2, 2) + 3 * np.eye(2, dtype=np.float32), normal(3, 2)
+    assert_close(second(solve)(a, b), second(jnp.linalg.solve)(a, b))
+
+
+@pytest.fixture
+def fft(custom_op):
+    op = custom_op(lambda x: np.fft.fft(x), signature="(n)->(n)", linear=("x",))
+    op.def_backward(lambda grad: np.fft.fft(grad))  # The DFT matrix is symmetric.
+    return op
+
+
+def test_linear_transpose_of_a_complex_fft(fft, run):
+    x, y = normal(2, 5, dtype=np.complex64), normal(2, 5, dtype=np.complex64, seed=1)
+
+    def transposes(f):
+        once = jax.linear_transpose(f, x)
+        return once(y), jax.linear_transpose(once, y)((x,)), jax.jvp(f, (x,), (y,))
+
+    assert_close(run(lambda: transposes(fft))(), transposes(jnp.fft.fft))
+
+
+@pytest.mark.parametrize(("outer", "inner"), SECOND_ORDERS)
+def test_a_linear_op_has_every_order(outer, inner, fft):
+    def loss(f):
+        return lambda x: (jnp.abs(f(jnp.exp(1j * x.astype(jnp.complex64)))) ** 3).sum()
+
+    x = normal(4)
+    assert_close(jax.jit(outer(inner(loss(fft))))(x), outer(inner(loss(jnp.fft.fft)))(x), 1e-4)
+
+
+def test_linear_in_one_input_of_two(custom_op, run):
+    @custom_op(signature="(m,n),(n)->(m)", linear="x")
+    def matvec(a, x, *, ctx):
+        ctx.transposed = a.T
+        return a @ x
+
+    matvec.def_backward(lambda grad, x, ctx: (np.outer(grad, x), ctx.transposed @ grad))
+    a, x = normal(2, 3), normal(3)
+    assert_same_function(matvec, jnp.matmul, a, x, wrap=run)
+    assert_close(run(jax.linear_transpose(lambda x: matvec(a, x), x))(normal(2)), a.T @ normal(2))
+    assert_close(run(jax.hessian(lambda x: (matvec(a, x) ** 2).sum()))(x), 2 * a.T @ a)
+    assert_fails(run(jax.jacfwd(matvec)), a, x, match="def_tangent")
+    assert_fails(
+        run(jax.linear_transpose(lambda a: matvec(a, x), a)),
+        normal(2),
+        match="transposed in `a`.*linear=",
+    )
+
+
+def test_a_host_pullback_is_linear_in_its_cotangent(custom_op):
+    op = custom_op(np.sin)
+    op.def_backward(lambda grad, x: grad * np.cos(x))
+    x = normal(3)
+    assert_close(jax.jacfwd(jax.vjp(op, x)[1])(x), np.diag(np.cos(x)))
+
+
+@pytest.mark.parametrize("vectorized", [False, True])
+def test_numeric_gradient(vectorized, custom_op, run):
+    def f(np, a, z):
+        return np.sin(a[..., ::-1]) * z.real, z * z.conj() * z
+
+    op = custom_op(
+        lambda a, z: f(np, a, z),
+        out_dtype=(np.float32, np.complex64),
+        host_dtype=np.float64,
+        vectorized=vectorized,
+    ).def_numeric_gradient()
+
+    def derivatives(f):
+        f = jax.vmap(f)
+        return jax.vjp(f, a, z)[1]((a, z * z)), jax.jvp(f, (a, z), (a * a, z.conj() * z * z))
+
+    a, z = normal(2, 3), normal(2, 3, dtype=np.complex64)
+    assert_close(run(lambda: derivatives(op))(), derivatives(lambda a, z: f(jnp, a, z)))
+
+
+@pytest.mark.parametrize(("host_dtype", "tol"), [(None, 1e-3), (np.float64, 1e-6)])
+def test_numeric_gradient_at_any_scale(host_dtype, tol, custom_op):
+    x = np.array([1e-7, 1e-4, 0.03, 1, 1e5], np.float32)
+    log, exp = (
+        jax.vmap(jax.grad(custom_op(f, host_dtype=host_dtype).def_numeric_gradient()))
+        for f in (np.log, np.exp)
+    )
+    np.testing.assert_allclose(log(x), 1 / x, rtol=tol)
+    small = np.array([0, 1e-30, 1e-7, 1e-4, 0.03], np.float32)
+    np.testing.assert_allclose(exp(small), np.exp(small), rtol=tol)
+
+
+def test_a_derivative_that_cannot_be_had_names_the_rule(custom_op, run):
+    op = custom_op(np.sin)
+    assert_fails(run(jax.grad(op)), 1.0, match="@sin.def_backward")
+    assert run(jax.grad(lambda x: x * op(jax.lax.stop_gradient(x))))(0.0) == 0
+    op.def_backward(lambda grad, x: grad * np.cos(x))
+    assert run(jax.grad(op))(0.0) == 1
+    assert_fails(run(jax.jacfwd(op)), 1.0, match="@sin.def_tangent")
+    op.def_tangent(lambda tangents, x: tangents[0] * np.cos(x))
+    for outer, inner in SECOND_ORDERS:
+        assert_fails(run(outer(inner(op))), 1.0, match=r"@sin.def_backward\(traced=True\)")
+
+    forward_only = custom_op(np.sin)
+    forward_only.def_tangent(lambda tangents, x: tangents[0] * np.cos(x))
+    assert_fails(run(jax.grad(forward_only)), 1.0, match="@sin.def_backward")

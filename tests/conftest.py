@@ -1,0 +1,56 @@
+import contextlib
+import functools
+
+import chex
+import jax
+import pytest
+
+import jaxops
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+# A GPU's default rounds the inputs of a float32 product, which would blur every comparison.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture(autouse=True)
+def fresh_trace_counts():
+    chex.clear_trace_counter()
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(params=["auto", "pure_callback"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def custom_op(transport):
+    """`jaxops.custom_op`, once on each transport."""
+    return functools.partial(jaxops.custom_op, transport=transport)
+
+
+@pytest.fixture(params=["eager", "jit"])
+def run(request):
+    """Wraps a function to run without jit, and with it."""
+    return jax.jit if request.param == "jit" else lambda fn: fn
+
+
+@pytest.fixture
+def make_mesh():
+    """Makes a mesh of four CPU devices, which every machine has, and sets it for the test."""
+    with contextlib.ExitStack() as stack:
+
+        def make(kind, shape=(4,), names=("i",)):
+            types = (getattr(jax.sharding.AxisType, kind),) * len(names)
+            mesh = jax.make_mesh(shape, names, types, devices=jax.devices("cpu"))
+            stack.enter_context(jax.set_mesh(mesh))
+            return mesh
+
+        yield make
