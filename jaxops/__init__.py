@@ -2,5 +2,60 @@
 
 from jaxops._bridge.op import CustomOp, custom_op
 from jaxops._dtype import DType
+from jaxops._ops.activations import (
+    abs,
+    elu,
+    exp,
+    gelu,
+    hard_sigmoid,
+    hard_swish,
+    leaky_relu,
+    log_sigmoid,
+    mish,
+    prelu,
+    relu,
+    relu6,
+    selu,
+    sigmoid,
+    silu,
+    softplus,
+    softsign,
+    sqrt,
+    tanh,
+)
+from jaxops._ops.bias import add, add_constant, mul, mul_constant
+from jaxops._ops.criteria import abs_criterion, mse_criterion, smooth_l1_criterion
+from jaxops._ops.pad import pad
 
-__all__ = ["CustomOp", "DType", "custom_op"]
+__all__ = [
+    "CustomOp",
+    "DType",
+    "abs",
+    "abs_criterion",
+    "add",
+    "add_constant",
+    "custom_op",
+    "elu",
+    "exp",
+    "gelu",
+    "hard_sigmoid",
+    "hard_swish",
+    "leaky_relu",
+    "log_sigmoid",
+    "mish",
+    "mse_criterion",
+    "mul",
+    "mul_constant",
+    "pad",
+    "prelu",
+    "relu",
+    "relu6",
+    "selu",
+    "sigmoid",
+    "silu",
+    "smooth_l1_criterion",
+    "softplus",
+    "softsign",
+    "sqrt",
+    "tanh",
+]

@@ -23,6 +23,10 @@ from jaxops._primitive import vary_alike
 _TICKET = Slot("ticket", 0)
 
 
+class MissingRuleError(TypeError):
+    """A derivative was asked for that the op's rules cannot give."""
+
+
 class _Derivative:
     """The linear map from the tangents of the `wanted` inputs of a forward call, and its transpose.
 
@@ -40,7 +44,7 @@ class _Derivative:
         self.smooth = [i for i, spec in enumerate(layout.outputs) if spec.differentiable]
         self.output_types = [self._outputs[i].to_tangent_aval() for i in self.smooth]
 
-        self._backward = op.backward and self._call(op.backward)
+        self._backward = self._call(op.backward) if op.backward else None
         self._is_traced = op.backward is not None and op.backward.traced
         unneeded = self.is_linear or self._is_traced
         self._tangent = None if unneeded or not op.tangent else self._call(op.tangent)
@@ -148,14 +152,15 @@ def _trace_backward(call: Call, operands: Arrays) -> Arrays:
     return vary_alike(mapped(*operands, axis=0), like=operands)
 
 
-def _missing(call: Call, what: str, rule: str) -> TypeError:
+def _missing(call: Call, what: str, rule: str) -> MissingRuleError:
     name = call.op.name
     others = {
-        "def_backward": f"call `{name}.def_numeric_gradient()`, or wrap the inputs in stop_gradient",
-        "def_tangent": "write backward in JAX with `def_backward(traced=True)`, or declare `linear`",
+        "def_backward": f"call `{name}.def_numeric_gradient()`, or use stop_gradient on its inputs",
+        "def_tangent": "write backward in JAX with `def_backward(traced=True)`, or set `linear`",
     }
-    return TypeError(
-        f"custom op '{name}' has no rule for {what}. Add one with `@{name}.{rule}`, {others[rule]}."
+    return MissingRuleError(
+        f"custom op '{name}' has no rule for {what}. "
+        f"Add one with `@{name}.{rule}`, {others[rule]}."
     )
 
 
@@ -169,9 +174,10 @@ def _jvp(operands: Arrays, tangents: Sequence[Any], *, call: Call, **_: Any) -> 
         results = host_call_p(*operands, call=call)
         return results, [_no_tangent(x) for x in results]
     if call.rule.kind != "forward":
-        raise TypeError(
-            f"custom op '{call.op.name}' has no second derivative: its {call.rule.kind} rule runs "
-            f"on the host. Write backward in JAX, with `@{call.op.name}.def_backward(traced=True)`; "
+        name = call.op.name
+        raise MissingRuleError(
+            f"custom op '{name}' has no second derivative: its {call.rule.kind} rule runs on "
+            f"the host. Write backward in JAX, with `@{name}.def_backward(traced=True)`; "
             "it may call other custom ops."
         )
     derivative = _Derivative(call, [jax.typeof(x) for x in operands], wanted)

@@ -1,0 +1,99 @@
+"""What the operator families share: taking arguments, working precision and broadcasting."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def compiled(*static: str) -> Callable[[F], F]:
+    """`jax.jit`, so that an eager call is one kernel, keeping the function's type for editors."""
+    return cast(Callable[[F], F], functools.partial(jax.jit, static_argnames=static))
+
+
+def as_array(op: str, name: str, x: Any, *, real: bool = True) -> Array:
+    if not isinstance(x, Array | np.ndarray | np.generic | int | float | complex):
+        raise TypeError(f"{op}: `{name}` is a {type(x).__name__}. Pass an array or a number.")
+    x = jnp.asarray(x)
+    if real and jnp.iscomplexobj(x):
+        raise TypeError(f"{op}: `{name}` is complex, and {op} is defined for real numbers only.")
+    return x
+
+
+def is_float(x: Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def as_float(x: Array) -> Array:
+    """Integers and booleans become the floating type that `jax.numpy` would choose."""
+    if is_float(x):
+        return x
+    return x.astype(np.float64 if x.dtype.itemsize == 8 else np.float32)
+
+
+def working_dtype(x: Array) -> np.dtype:
+    """Half precision is computed, and summed, in float32."""
+    return np.dtype(np.float32) if is_float(x) and x.dtype.itemsize < 4 else x.dtype
+
+
+def convert(x: Array, dtype: Any) -> Array:
+    """`astype` that leaves a Python scalar's weak type alone where it can."""
+    return x if x.dtype == dtype else lax.convert_element_type(x, dtype)
+
+
+def widen(x: Array) -> Array:
+    return convert(x, working_dtype(x))
+
+
+def promote_rank(y: Array, x: Array) -> Array:
+    return lax.expand_dims(y, range(x.ndim - y.ndim)) if 0 < y.ndim < x.ndim else y
+
+
+def broadcast_argument(op: str, name: str, y: Array, x: Array, remedy: str = "") -> Array:
+    """`y` as a scalar or with the rank of `x`, to which it must broadcast."""
+    trailing = zip(reversed(y.shape), reversed(x.shape), strict=False)
+    if y.ndim > x.ndim or any(size not in (1, full) for size, full in trailing):
+        raise ValueError(
+            f"{op}: `{name}` has shape {y.shape}, which does not broadcast to the input's, "
+            f"{x.shape}. {remedy or 'Pass a number, or an array that does.'}"
+        )
+    return promote_rank(y, x)
+
+
+def along_axis(op: str, name: str, vector: Array, x: Array, axis: int) -> Array:
+    """A vector, or a single number, placed along one axis of `x`."""
+    try:
+        axis = range(x.ndim)[operator.index(axis)]
+    except (TypeError, IndexError):
+        raise ValueError(
+            f"{op}: `axis` is {axis!r}, but the input has shape {x.shape}. Name one of its axes."
+        ) from None
+    if vector.shape not in ((), (1,), (x.shape[axis],)):
+        raise ValueError(
+            f"{op}: `{name}` has shape {vector.shape}, but axis {axis} of the input has size "
+            f"{x.shape[axis]}. Pass a vector of that length, or change `axis`."
+        )
+    others = [other for other in range(x.ndim) if other != axis]
+    return lax.expand_dims(vector, others) if vector.ndim else vector
+
+
+def sum_to(gradient: Array, like: Any) -> Array:
+    """Undo the broadcast of an argument whose type is `like`."""
+    if not like.ndim:
+        return convert(jnp.sum(gradient), like.dtype)
+    axes = tuple(axis for axis, size in enumerate(like.shape) if size != gradient.shape[axis])
+    return shard_like(convert(jnp.sum(gradient, axes, keepdims=True), like.dtype), like)
+
+
+def shard_like(x: Array, like: Any) -> Array:
+    """On an explicit mesh, a gradient must be sharded as its input is."""
+    if jax.typeof(x).sharding.spec == like.sharding.spec:
+        return x
+    return jax.reshard(x, jax.typeof(x).sharding.update(spec=like.sharding.spec))

@@ -1,0 +1,95 @@
+"""Losses that sum, or average, a function of `input - target`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxops._autodiff import differentiable
+from jaxops._ops import arrays
+from jaxops._ops.arrays import compiled, convert, sum_to
+
+
+@compiled("size_average")
+def abs_criterion(input: ArrayLike, target: ArrayLike, *, size_average: bool = True) -> Array:
+    """The mean of `|input - target|`, or without `size_average` the sum. The slope at a tie is 0."""
+    return _criterion("abs_criterion", input, target, size_average, jnp.abs, jnp.sign)
+
+
+@compiled("size_average")
+def mse_criterion(input: ArrayLike, target: ArrayLike, *, size_average: bool = True) -> Array:
+    """The mean of `(input - target) ** 2`, or without `size_average` the sum."""
+    return _criterion("mse_criterion", input, target, size_average, jnp.square, lambda d: 2 * d)
+
+
+def smooth_l1_criterion(
+    input: ArrayLike, target: ArrayLike, *, size_average: bool = True, beta: ArrayLike = 1.0
+) -> Array:
+    """The mean, or without `size_average` the sum, of a loss on `d = |input - target|`.
+
+    That is `d**2 / (2 * beta)` below `beta` and `d - beta / 2` from there on, so `beta=0` gives
+    `abs_criterion`.
+    """
+    if isinstance(beta, int | float | np.number) and not beta >= 0:
+        raise ValueError(f"smooth_l1_criterion: `beta` is {beta}. Pass a width of at least 0.")
+    return _smooth_l1(input, target, size_average, beta)
+
+
+@compiled("size_average")
+def _smooth_l1(input: ArrayLike, target: ArrayLike, size_average: bool, beta: ArrayLike) -> Array:
+    name = "smooth_l1_criterion"
+    beta = arrays.as_array(name, "beta", beta)
+    if beta.ndim:
+        raise ValueError(f"{name}: `beta` has shape {beta.shape}. Pass one number.")
+
+    def slope(d: Array, beta: Array) -> Array:
+        inside = jnp.abs(d) < beta
+        return jnp.where(
+            inside, jnp.where(inside, d, 0) / jnp.where(beta > 0, beta, 1), jnp.sign(d)
+        )
+
+    def loss(d: Array, beta: Array) -> Array:
+        scale = 0.5 / jnp.where(beta > 0, beta, 1)
+        return jnp.where(jnp.abs(d) < beta, d * scale * d, jnp.abs(d) - 0.5 * beta)
+
+    return _criterion(name, input, target, size_average, loss, slope, beta)
+
+
+def _criterion(
+    name: str,
+    input: Any,
+    target: Any,
+    size_average: bool,
+    loss: Callable[..., Array],
+    slope: Callable[..., Array],
+    *beta: Array,
+) -> Array:
+    input, target = arrays.as_array(name, "input", input), arrays.as_array(name, "target", target)
+    if input.shape != target.shape:
+        raise ValueError(
+            f"{name}: `input` has shape {input.shape} and `target` {target.shape}. Reshape one: "
+            "broadcasting would compare the wrong elements."
+        )
+    if not arrays.is_float(input):
+        input = convert(input, arrays.as_float(target).dtype)
+    dtype, working = input.dtype, arrays.working_dtype(input)
+    inputs = [input, *(convert(x, working) for x in (target, *beta))]
+    types = [jax.typeof(x) for x in inputs]
+    weight = 1 / max(input.size, 1) if size_average else 1
+
+    def value(input: Array, target: Array, *beta: Array) -> Array:
+        return convert(jnp.sum(loss(arrays.widen(input) - target, *beta)) * weight, dtype)
+
+    def save(needs: Sequence[bool], _: Array, input: Array, target: Array, *beta: Array) -> Array:
+        return slope(arrays.widen(input) - target, *beta)
+
+    def backward(slopes: Array, grad: Array) -> list[Array]:
+        grad = arrays.widen(grad) * weight
+        gradients = grad * slopes, -grad * slopes, -0.5 * grad * slopes * slopes
+        return list(map(sum_to, gradients, types))
+
+    return differentiable(value, save, backward)(*inputs)

@@ -1,0 +1,80 @@
+"""The plumbing under every activation: precision, saving, and the backward pass."""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops._autodiff import differentiable
+from jaxops._ops import arrays
+from jaxops._ops.arrays import convert, widen
+
+Formula = Callable[..., Array]
+
+
+def activation(
+    name: str,
+    x: Any,
+    *,
+    value: Formula,
+    slope: Formula,
+    saves: Literal["input", "output", "slope"] = "input",
+    keeps_integers: bool = False,
+    parameters: Mapping[str, tuple[Any, Formula]] = MappingProxyType({}),
+) -> Array:
+    """Apply an activation given by its mathematics. The formulas see float32 or float64.
+
+    Args:
+        value: `value(x, *parameters)`.
+        slope: `slope(x, *parameters)`, or `slope(y)` where the output is saved. A boolean slope is
+            a mask, which stops an infinite cotangent too.
+        saves: The one array that the backward pass keeps.
+        keeps_integers: `value` maps integers to integers.
+        parameters: For each, the argument and the value's derivative in it, `(x, *parameters)`.
+    """
+    x = arrays.as_array(name, "x", x)
+    if keeps_integers and not arrays.is_float(x):
+        return value(x)
+    x = arrays.as_float(x)
+    arguments = []
+    for key, (argument, _) in parameters.items():
+        argument = arrays.broadcast_argument(name, key, arrays.as_array(name, key, argument), x)
+        arguments.append(convert(argument, arrays.working_dtype(x)))
+    partials = [partial for _, partial in parameters.values()]
+    dtype, types = x.dtype, [jax.typeof(a) for a in (x, *arguments)]
+
+    def save(needs: Sequence[bool], y: Array, x: Array, *arguments: Array) -> Any:
+        wanted = [() if need else None for need in needs[1:]]  # Static, as part of the tree.
+        if saves == "slope":
+            return slope(widen(x)), (), wanted
+        return (y if saves == "output" else x), arguments, wanted
+
+    def backward(saved: Any, grad: Array) -> list[Array | None]:
+        kept, arguments, wanted = saved
+        if saves == "input":
+            kept = _recomputed_from(kept)
+        kept, grad = widen(kept), widen(grad)
+        gradients = [_times(grad, kept if saves == "slope" else slope(kept, *arguments))]
+        for partial, want in zip(partials, wanted, strict=True):
+            gradients.append(None if want is None else _times(grad, partial(kept, *arguments)))
+        return [
+            None if gradient is None else arrays.sum_to(gradient, like)
+            for gradient, like in zip(gradients, types, strict=True)
+        ]
+
+    def forward(x: Array, *arguments: Array) -> Array:
+        return convert(value(widen(x), *arguments), dtype)
+
+    return differentiable(forward, save, backward)(x, *arguments)
+
+
+def _times(grad: Array, slope: Array) -> Array:
+    return jnp.where(slope, grad, 0) if slope.dtype == bool else grad * slope
+
+
+def _recomputed_from(x: Array) -> Array:
+    """Stop XLA's CPU backend from sharing work with the forward pass, and storing it till now."""
+    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)

@@ -1,0 +1,178 @@
+"""One table of operators, crossed with dtypes and transformations."""
+
+import functools
+import re
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+from support import assert_close, normal, value_and_grads
+
+import jaxops
+from jaxops.testing import check_op
+
+
+class Row(NamedTuple):
+    op: Any
+    reference: Any
+    """The same function in plain JAX."""
+    parameters: tuple = ()
+    """The shapes of the arguments after `x`; `...` is the shape of `x`."""
+    reduces: bool = False
+
+
+def smooth_l1(x, target, beta):
+    d = jnp.abs(x - target)
+    return jnp.where(d < beta, 0.5 * d * d / beta, d - 0.5 * beta).mean()
+
+
+def fill_by_hand(x, fill):
+    x = lax.pad(lax.pad(x, fill[0], [(0, 0, 0), (1, 0, 0), (0, 0, 0)]), fill[0], [(0, 0, 0)] * 2 + [(2, 0, 0)])
+    return lax.pad(x, fill[1], [(0, 0, 0)] * 2 + [(0, 1, 0)])
+
+
+def padding(mode, widths=((0, 0), (1, 2), (5, 1))):
+    return Row(lambda x: jaxops.pad(x, widths, mode), lambda x: jnp.pad(x, widths, mode))
+
+
+IN_NN = "relu relu6 sigmoid log_sigmoid softplus selu silu mish hard_swish gelu tanh".split()
+TABLE = {name: Row(getattr(jaxops, name), getattr(jax.nn, name)) for name in IN_NN} | {
+    "abs": Row(jaxops.abs, jnp.abs),
+    "exp": Row(jaxops.exp, jnp.exp),
+    "sqrt": Row(lambda x: jaxops.sqrt(x * x + 1), lambda x: jnp.sqrt(x * x + 1)),
+    "softsign": Row(jaxops.softsign, jax.nn.soft_sign),
+    "gelu_exact": Row(lambda x: jaxops.gelu(x, False), lambda x: jax.nn.gelu(x, False)),
+    "elu": Row(jaxops.elu, jax.nn.elu, ((),)),
+    "leaky_relu": Row(jaxops.leaky_relu, jax.nn.leaky_relu, ((),)),
+    "prelu": Row(jaxops.prelu, lambda x, a: jax.nn.leaky_relu(x, a[None, :, None]), ((3,),)),
+    "hard_sigmoid": Row(jaxops.hard_sigmoid, lambda x, a, b: jnp.clip(a * x + b, 0, 1), ((), ())),
+    "add": Row(jaxops.add, lambda x, b: x + b[None, None], ((2,),)),
+    "add_flat": Row(jaxops.add, lambda x, b: x + b.reshape(1, 3, 2), ((6,),)),
+    "mul": Row(functools.partial(jaxops.mul, axis=1), lambda x, w: x * w[None, :, None], ((3,),)),
+    "add_constant": Row(jaxops.add_constant, jnp.add, ((),)),
+    "mul_constant": Row(jaxops.mul_constant, jnp.multiply, ((),)),
+    "abs_criterion": Row(jaxops.abs_criterion, lambda x, t: jnp.abs(x - t).mean(), (...,), True),
+    "mse_criterion": Row(jaxops.mse_criterion, lambda x, t: ((x - t) ** 2).mean(), (...,), True),
+    "smooth_l1_criterion": Row(lambda x, t, b: jaxops.smooth_l1_criterion(x, t, beta=b), smooth_l1, (..., ()), True),
+    "pad_fill": Row(lambda x, f: jaxops.pad(x, ((0, 0), (1, 0), (2, 1)), constant_values=f), fill_by_hand, ((2,),)),
+    **{f"pad_{mode}": padding(mode) for mode in ("constant", "edge", "reflect", "symmetric", "wrap")},
+}
+SHAPE = (4, 3, 2)
+
+
+@pytest.fixture(params=TABLE)
+def row(request):
+    return TABLE[request.param]
+
+
+def arguments(row, dtype=np.float32):
+    shapes = [SHAPE if shape is ... else shape for shape in row.parameters]
+    others = [0.3 + abs(normal(*shape, seed=i + 1)) / 2 for i, shape in enumerate(shapes)]
+    return [np.asarray(x).astype(dtype) for x in (2 * normal(*SHAPE), *others)]
+
+
+def test_the_table_has_every_operator():
+    public = set(jaxops.__all__) - {"CustomOp", "DType", "custom_op"}
+    assert public <= {*TABLE, "pad"}
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64])
+def test_value_and_gradients(row, dtype, x64):
+    args = arguments(row, dtype)
+    cotangent = normal(*jax.eval_shape(row.reference, *args).shape, seed=3).astype(dtype)
+
+    def both(fn, cotangent, *args):
+        value, pullback = jax.vjp(fn, *args)
+        return value, pullback(cotangent)
+
+    actual = jax.jit(both, static_argnums=0)(row.op, cotangent, *args)
+    chex.assert_trees_all_equal_shapes_and_dtypes(actual, (cotangent, tuple(args)))
+    wide = [np.asarray(x).astype(float) for x in (cotangent, *args)]
+    tol = {2: 2, 4: 16, 8: 64}[np.dtype(dtype).itemsize] * float(jnp.finfo(dtype).eps)
+    assert_close(actual, jax.jit(both, static_argnums=0)(row.reference, *wide), tol)
+
+
+def first_orders(fn, *args):
+    tangents = [normal(*x.shape, seed=5) for x in args]
+    batch = [jnp.stack([x, 1.5 * x], -1) for x in args]
+    shared = (-1, *[None] * (len(args) - 1))
+
+    def scanned(x, *rest):
+        return lax.scan(lambda scale, _: (2 * scale, fn(scale * x, *rest)), 0.5, length=2)[1]
+
+    return {
+        "jvp": jax.jvp(fn, args, tuple(tangents)),
+        "jacfwd": jax.jacfwd(fn, len(args) - 1)(*args),
+        "linearize": jax.linearize(fn, *args)[1](*tangents),
+        "grad of vmap": value_and_grads(jax.vmap(fn, shared), batch[0], *args[1:]),
+        "vmap of grad": jax.vmap(functools.partial(value_and_grads, fn), -1)(*batch),
+        "scan": value_and_grads(scanned, *args),
+        "checkpoint": value_and_grads(jax.checkpoint(fn), *args),
+    }
+
+
+def second_orders(fn, *args):
+    """Each nesting of the two modes, along fixed directions."""
+    directions = [[normal(*x.shape, seed=seed) for x in args] for seed in (5, 6)]
+
+    def forward(f, direction):
+        return lambda args: jax.jvp(f, (args,), (direction,))[1]
+
+    def reverse(f, direction):
+        return lambda args: sum(map(jnp.vdot, jax.grad(f)(args), direction))
+
+    def loss(args):
+        return jnp.sin(fn(*args)).sum()
+
+    modes = (forward, reverse)
+    return [outer(inner(loss, directions[0]), directions[1])(list(args)) for outer in modes for inner in modes]
+
+
+@pytest.mark.parametrize("transformations", [first_orders, second_orders])
+def test_transformations(row, transformations):
+    actual, expected = (jax.jit(transformations, static_argnums=0)(fn, *arguments(row)) for fn in row[:2])
+    assert_close(actual, expected, 1e-4)
+
+
+def test_check_op_passes(row):
+    check_op(row.op, *arguments(row))
+
+
+@pytest.mark.parametrize("kind", ["Explicit", "Auto", "shard_map"])
+def test_on_a_mesh(row, kind, make_mesh):
+    args = arguments(row)
+    expected = jax.jit(functools.partial(value_and_grads, row.reference))(*args)
+    make_mesh("Auto" if kind == "Auto" else "Explicit")
+    specs = (P("i"), *(P("i") if shape is ... else P() for shape in row.parameters))
+    out_spec, fn = P() if row.reduces else P("i"), row.op
+    if kind == "shard_map":
+        local = (lambda *args: lax.pmean(row.op(*args), "i")) if row.reduces else row.op
+        fn = jax.shard_map(local, in_specs=specs, out_specs=out_spec)
+
+    def both(cotangent, *args):
+        value, pullback = jax.vjp(fn, *args)
+        return value, pullback(cotangent)
+
+    args = jax.device_put((normal(*expected[0].shape, seed=7), *args), (out_spec, *specs))
+    program = jax.jit(both).lower(*args).compile()
+    assert_close(program(*args), expected)
+    collectives = set(re.findall(r"all-gather|all-to-all|collective-permute|all-reduce", program.as_text()))
+    assert collectives <= ({"all-reduce"} if row.parameters else set())
+
+
+def test_exports_for_every_platform(row):
+    both = jax.jit(functools.partial(value_and_grads, row.op))
+    exported = jax.export.export(both, platforms=("cpu", "cuda", "tpu"))(*arguments(row))
+    assert "custom_call" not in exported.mlir_module()
+    assert_close(exported.call(*arguments(row)), both(*arguments(row)))
+
+
+def test_saves_at_most_one_array_like_its_input(row):
+    args = arguments(row, jnp.bfloat16 if not row.reduces else np.float32)
+    _, pullback = jax.vjp(row.op, *args)
+    saved = [x for x in jax.tree.leaves(pullback) if x.size >= args[0].size]
+    assert sum(x.nbytes for x in saved) <= args[0].nbytes
