@@ -1,0 +1,196 @@
+"""PyTorch code as a custom op: what is settled while tracing."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax.custom_derivatives import SymbolicZero
+
+from jaxops import custom_op
+from jaxops._torch import ambient
+from jaxops._torch.passes import Pairs, Passes
+from jaxops._torch.target import Target
+from jaxops._torch.tensors import NUMPY_DTYPES, TORCH_DTYPES
+from jaxops._torch.trial import try_out
+
+
+class TorchOp:
+    """A custom op whose inputs are `(seed, weights, keywords, *inputs)`."""
+
+    def __init__(self, target: Target, options: Mapping[str, Any]) -> None:
+        self._target, self._options = target, options
+        self._passes = Passes(
+            target, options.get("vectorized", False), options.get("thread_safe", False)
+        )
+        infer, signature = options.get("infer"), options.get("signature")
+        if infer is not None:  # No trial run will tell.
+            self._passes.prepare_for(unseen_draws=True, writes=True)
+        forward = functools.partial(self._passes.forward)
+        forward.__name__ = target.name  # type: ignore[attr-defined]
+        own: dict[str, Any] = {}
+        if infer is None or callable(infer):  # Anything else is for custom_op to refuse.
+            own["infer"] = self._infer if infer is None else self._infer_as_declared
+        if signature is not None:
+            custom_op(forward, signature=signature)  # Refuses a bad one as it was written.
+            own["signature"] = f"(),(),(),{signature}"
+        self._op = custom_op(forward, **{**options, **own})
+        self._op.def_backward(self._passes.backward)
+        self._op.def_tangent(self._passes.tangent)
+
+    def __call__(
+        self, weights: Any, inputs: Sequence[Any], keywords: Mapping[str, Any], key: Any
+    ) -> Any:
+        arrays = {name: value for name, value in keywords.items() if _holds_array(value)}
+        statics = tuple(item for item in keywords.items() if item[0] not in arrays)
+        leaves, tree = jax.tree.flatten((weights, arrays, *inputs))
+        if (signature := self._options.get("signature")) is not None:
+            self._check_count(signature, inputs, arrays)
+        casts = self._casts(leaves)
+
+        def run(recorded: tuple[int, ...], seed: Any, leaves: Sequence[Any]) -> Any:
+            arguments = jax.tree.unflatten(tree, leaves)
+            return self._op(seed, *arguments, statics=statics, casts=casts, recorded=recorded)
+
+        seed = self._seed(key)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return _recording_on_demand(run)(seed, leaves)
+        return run((), seed, leaves)
+
+    def _check_count(self, signature: str, inputs: Sequence[Any], arrays: Any) -> None:
+        count = signature.partition("->")[0].count("(")
+        if arrays or len(inputs) != count:
+            raise TypeError(
+                f"{self._target.name}: the signature {signature!r} describes {count} inputs. "
+                "Pass that many by position, and no array by keyword."
+            )
+
+    def _seed(self, key: Any) -> Any:
+        if not self._options.get("vectorized"):
+            return None if key is None else _seed_of(self._checked_key(key))
+        if key is not None:
+            raise TypeError(
+                f"{self._target.name}: a vectorized call cannot seed each element of its batch. "
+                "Remove vectorized=True, or pass the random numbers as an input."
+            )
+        return np.uint32(0)  # On the host, its rank tells how many batch axes there are.
+
+    def _checked_key(self, key: Any) -> jax.Array:
+        if isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.ndim == 1:
+            key = jax.random.wrap_key_data(jnp.asarray(key))
+        if not (isinstance(key, jax.Array) and _is_key(key.dtype) and key.shape == ()):
+            raise TypeError(
+                f"{self._target.name}: key={key!r} is not one PRNG key. "
+                "Pass jax.random.key(seed); for several keys, use jax.vmap."
+            )
+        return key
+
+    def _casts(self, leaves: Sequence[Any]) -> Pairs:
+        """Which arrays are 32 bits wide only because x64 is off, and what they stand for."""
+        dtypes = list(map(self._dtype, leaves))
+        if jax.dtypes.canonicalize_dtype(np.int64) == np.int64:
+            return ()
+        own = [NUMPY_DTYPES[tensor.dtype] for tensor in self._target.own_weights]
+        wide = [*own, *(self._target.input_casts.get(d, d) for d in dtypes[len(own) :])]
+        return tuple(
+            (i, meant)
+            for i, (dtype, meant) in enumerate(zip(dtypes, wide, strict=True))
+            if dtype != meant and dtype == jax.dtypes.canonicalize_dtype(meant)
+        )
+
+    def _dtype(self, leaf: Any) -> np.dtype:
+        try:
+            dtype = jax.typeof(leaf).dtype
+        except TypeError:
+            problem, remedy = f"is a {type(leaf).__name__}", "To pass it as it is, use a keyword."
+            if isinstance(leaf, torch.Tensor):
+                remedy = "Pass tensor.numpy(force=True)."
+        else:
+            if dtype in TORCH_DTYPES:
+                return dtype
+            problem = f"has dtype {dtype}"
+            remedy = "Pass it as `key=`." if _is_key(dtype) else "Convert it with `astype`."
+        raise TypeError(
+            f"{self._target.name}: an input {problem}, but inputs are JAX or NumPy arrays of "
+            f"dtypes that PyTorch has, or pytrees of them. {remedy}"
+        )
+
+    def _infer(self, seed: Any, *arguments: Any, statics: Pairs, casts: Pairs) -> Any:
+        given, tree = jax.tree.flatten(arguments)
+        dtypes = [self._on_host(struct.dtype) for struct in given]
+        # A result in the host's dtype goes back to that of the widest input which it stood for.
+        by_width = sorted((struct.dtype for struct in given), key=lambda dtype: dtype.itemsize)
+        narrowed = {self._on_host(dtype): dtype for dtype in by_width}
+        for i, dtype in casts:
+            dtypes[i] = dtype
+        structs = [jax.ShapeDtypeStruct(s.shape, d) for s, d in zip(given, dtypes, strict=True)]
+
+        def run(tensors: list[torch.Tensor]) -> Any:
+            weights, keywords, *inputs = jax.tree.unflatten(tree, tensors)
+            with self._target.scratch().holding(weights, dict(statics)) as fn:
+                return fn(*inputs, **keywords)
+
+        trial = try_out(run, structs, self._target.own_weights)
+        if trial.draw and (seed is None or self._options.get("vectorized")):
+            raise ValueError(ambient.needs_key(trial.draw))
+        self._passes.prepare_for(unseen_draws=not trial.is_conclusive, writes=trial.may_write)
+        return jax.tree.map(
+            lambda s: jax.ShapeDtypeStruct(s.shape, narrowed.get(s.dtype, s.dtype)), trial.results
+        )
+
+    def _on_host(self, dtype: np.dtype) -> np.dtype:
+        """The dtype in which `host_dtype` delivers an input."""
+        host = self._options.get("host_dtype")
+        if host is None or not jnp.issubdtype(dtype, jnp.inexact):
+            return dtype
+        host = np.dtype(getattr(host, "numpy", host))
+        return np.promote_types(host, np.complex64) if dtype.kind == "c" else host
+
+    def _infer_as_declared(
+        self, seed: Any, weights: Any, keywords: Any, *inputs: Any, statics: Pairs
+    ) -> Any:
+        infer, named = self._options["infer"], {**keywords, **dict(statics)}
+        parameters = inspect.signature(infer).parameters
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            named = {name: value for name, value in named.items() if name in parameters}
+        return self._target.with_state(infer(*inputs, **named), weights, dict(statics))
+
+
+def _recording_on_demand(run: Callable[..., Any]) -> Callable[..., Any]:
+    """`run(recorded, seed, leaves)`, told which leaves JAX differentiates, if any."""
+    plain = jax.custom_jvp(lambda seed, leaves: run((), seed, leaves))
+
+    def jvp(primals: Any, tangents: Any) -> Any:
+        (seed, leaves), (_, directions) = primals, tangents
+        moving = {
+            i: direction
+            for i, direction in enumerate(directions)
+            if not isinstance(direction, SymbolicZero)
+            and jax.typeof(direction).dtype != jax.dtypes.float0
+        }
+
+        def of_moving(moved: Mapping[int, Any]) -> Any:
+            merged = [moved.get(i, leaf) for i, leaf in enumerate(leaves)]
+            return run(tuple(moved), seed, merged) if moved else plain(seed, merged)
+
+        return jax.jvp(of_moving, [{i: leaves[i] for i in moving}], [moving])
+
+    plain.defjvp(jvp, symbolic_zeros=True)
+    return plain
+
+
+@jax.jit
+def _seed_of(key: jax.Array) -> jax.Array:
+    return jax.random.bits(key, (), np.uint32)  # PyTorch's generator reads 32 bits of a seed.
+
+
+def _is_key(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def _holds_array(value: Any) -> bool:
+    return any(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(value))
