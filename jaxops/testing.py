@@ -92,7 +92,9 @@ class _Checker:
             tolerance = min(200 * self.eps, 0.05) if _is_smooth(e) else 0.0
             a, e = (_wide(a), _wide(e)) if _is_smooth(e) else (np.asarray(a), np.asarray(e))
             size = np.abs(_wide(e))
-            _assert_near(check, label, a, e, tolerance * np.max(size, initial=0, where=np.isfinite(size)))
+            _assert_near(
+                check, label, a, e, tolerance * np.max(size, initial=0, where=np.isfinite(size))
+            )
 
     def check_vmap(self, fn: Callable[..., Any], labels: Sequence[str]) -> None:
         # Scaling a whole array keeps its signs, symmetry and definiteness: what a domain needs.
@@ -101,7 +103,9 @@ class _Checker:
         count = len(self.inputs)
         for mapped in dict.fromkeys([tuple(range(count)), (0,), (count - 1,)]):
             calls = [replaced(self.inputs, mapped, [row[i] for i in mapped]) for row in rows]
-            batch = replaced(self.inputs, mapped, [np.stack([row[i] for row in rows]) for i in mapped])
+            batch = replaced(
+                self.inputs, mapped, [np.stack([row[i] for row in rows]) for i in mapped]
+            )
             axes = [0 if i in mapped else None for i in range(count)]
             loop = [np.stack(column) for column in zip(*(fn(*call) for call in calls), strict=True)]
             check = f"vmap over {', '.join(self.labels[i] for i in mapped)} against a loop"
@@ -124,16 +128,28 @@ class _Checker:
             slack = np.full(x.shape, np.inf)
             for index, direction in self.directions(x):
                 try:
-                    tangents = push(np.asarray(direction, x.dtype))
+                    # Not the direction itself, on which `abs`, say, would pass for linear.
+                    tangents = push(np.asarray(-2 * direction, x.dtype))
                 except TypeError as error:
                     if isinstance(error, MissingRuleError) or "custom_vjp" in str(error):
                         break
                     raise
-                terms = np.concatenate([(_wide(c) * _wide(t)).ravel() for c, t in zip(self.cotangents, tangents, strict=True)])
+                terms = np.concatenate(
+                    [
+                        (_wide(c) * _wide(t)).ravel() / -2
+                        for c, t in zip(self.cotangents, tangents, strict=True)
+                    ]
+                )
                 allowed = min(200 * self.eps, 0.05) * (np.abs(terms).sum() + np.abs(expected).max())
                 if index is None:
                     wanted = (expected * direction).sum().real
-                    _assert_near("forward mode", f"a tangent of all {label}", terms.sum().real, wanted, allowed)
+                    _assert_near(
+                        "forward mode",
+                        f"a tangent of all {label}",
+                        terms.sum().real,
+                        wanted,
+                        allowed,
+                    )
                 else:
                     actual[index] += terms.sum().real * direction[index].conjugate()
                     slack[index] = 2 * allowed
@@ -161,7 +177,13 @@ class _Checker:
                 slope, doubt = self.slope(i, direction)
                 if index is None:
                     allowed = doubt + rounding * np.linalg.norm(gradient) * 4
-                    _assert_near(check, f"{label} along a random direction", (gradient * direction).sum().real, slope, allowed)
+                    _assert_near(
+                        check,
+                        f"{label} along a random direction",
+                        (gradient * direction).sum().real,
+                        slope,
+                        allowed,
+                    )
                 else:
                     estimate[index] += slope * direction[index].conjugate()
                     slack[index] = floor + doubt + (slack[index] if direction[index] == 1j else 0)
@@ -177,12 +199,23 @@ class _Checker:
                 return [np.asarray(y) for y in compiled(*inputs)]
 
         def as_given(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-            narrow = [np.asarray(x, like.dtype) for x, like in zip(inputs, self.inputs, strict=True)]
+            narrow = [
+                np.asarray(x, like.dtype) for x, like in zip(inputs, self.inputs, strict=True)
+            ]
             return [np.asarray(y) for y in compiled(*narrow)]
 
         try:
-            in_float64([_wide(x) for x in self.inputs])
-        except Exception:  # Any code may insist on its own dtype, in any way.
+            outputs = in_float64([_wide(x) for x in self.inputs])
+            narrowed = [
+                y.astype(self.outputs[i].dtype) for i, y in zip(self.smooth, outputs, strict=True)
+            ]
+            self.compare(
+                "float64",
+                self.results[: len(narrowed)],
+                narrowed,
+                self.smooth_outputs(*self.inputs),
+            )
+        except Exception:  # Code may insist on its dtype, or be another function in another one.
             return as_given
         return in_float64
 
@@ -197,7 +230,10 @@ class _Checker:
         size = float(np.abs(x[direction != 0]).max())
 
         def difference(step: float) -> tuple[float, float]:
-            ends = [self.evaluate(replaced(inputs, [position], [x + s * direction])) for s in (step, -step)]
+            ends = [
+                self.evaluate(replaced(inputs, [position], [x + s * direction]))
+                for s in (step, -step)
+            ]
             change = noise = 0.0
             for cotangent, high, low in zip(self.cotangents, *ends, strict=True):
                 moved = _wide(cotangent) * (_wide(high) - _wide(low))
@@ -210,13 +246,18 @@ class _Checker:
             steps += [size * 0.11 / 3**k for k in range(_STEPS) if size * 0.11 / 3**k < steps[-1]]
         with np.errstate(all="ignore"):
             slopes, noises = np.array([difference(step) for step in steps]).T
-            if not slopes[np.isfinite(slopes)][-4:].any() and np.isinf(noises[-_STEPS // 2 :]).all():
+            if (
+                not slopes[np.isfinite(slopes)][-4:].any()
+                and np.isinf(noises[-_STEPS // 2 :]).all()
+            ):
                 flat_from = np.flatnonzero(slopes != 0)
                 if not flat_from.size or flat_from[-1] < 3 or self.eps < 1e-10:
                     return 0.0, 0.0
             extrapolated = slopes[1:] + np.diff(slopes) / 8
             gaps = np.abs(np.diff(extrapolated))
-            doubts = np.nan_to_num(np.maximum(gaps[:-1], gaps[1:]) + noises[2:-1], nan=np.inf, posinf=np.inf)
+            doubts = np.nan_to_num(
+                np.maximum(gaps[:-1], gaps[1:]) + noises[2:-1], nan=np.inf, posinf=np.inf
+            )
         best = int(np.argmin(doubts))
         return extrapolated[best + 1], 2 * doubts[best]
 
@@ -231,7 +272,9 @@ def _wide(x: Any) -> np.ndarray:
 
 def _assert_near(check: str, label: str, actual: Any, expected: Any, allowed: Any) -> None:
     actual, expected = np.asarray(actual), np.asarray(expected)
-    same = (actual == expected) | ((actual != actual) & (expected != expected)) | np.isposinf(allowed)
+    same = (
+        (actual == expected) | ((actual != actual) & (expected != expected)) | np.isposinf(allowed)
+    )
     with np.errstate(invalid="ignore"):
         error = np.nan_to_num(np.abs(_wide(actual) - _wide(expected)), nan=np.inf)
     wrong = ~same & ((error > allowed) | (np.asarray(allowed) == 0))

@@ -298,10 +298,9 @@ def test_forward_mode_of_python_scalars_written_in_place():
     assert_close(jax.jvp(op, [1.0], [3.0]), (np.sin(2), 6 * np.cos(2)))
 
 
-def test_a_gradient_that_was_not_recorded_is_an_error():
+def test_an_outer_derivative_in_another_input():
     op = jaxops_torch.from_torch(torch.mul)
-    outer = jax.grad(lambda w: jax.vjp(lambda x: op(x, w), 2.0)[0])
-    assert_fails(outer, 3.0, match="did not record")
+    assert jax.grad(lambda w: jax.vjp(lambda x: op(x, w), 2.0)[0])(3.0) == 2
 
 
 def test_second_derivatives_are_an_error():

@@ -22,6 +22,8 @@ class Definition:
         self.tangent: Rule | None = None
         self.turns = Turns(name, options.thread_safe, options.executor)
         self.store = Store(options.max_saved)
+        self.handlers: dict[Hashable, tuple[str, Any]] = {}
+        """Compiled native handlers. Programs hold their addresses, so none is ever evicted."""
         self._cell: Callable[[Hashable], list[Any]] = functools.lru_cache(256)(lambda key: [])
         for linear in options.linear:
             if linear not in self.interface.input_names:

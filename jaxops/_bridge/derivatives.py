@@ -35,7 +35,7 @@ class _Derivative:
 
     def __init__(self, forward: Call, avals: Sequence[ShapedArray], wanted: Sequence[int]) -> None:
         op, layout = forward.op, forward.layout
-        self._forward = dataclasses.replace(forward, gives_ticket=False, takes_ticket=False)
+        self._forward = Call(op, op.forward, layout, forward.statics, forward.looped)
         self._inputs = list(avals[: len(layout.inputs)])
         self._outputs = sharding.result_types(self._forward, self._inputs)
         self._wanted = tuple(wanted)
@@ -159,8 +159,7 @@ def _missing(call: Call, what: str, rule: str) -> MissingRuleError:
         "def_tangent": "write backward in JAX with `def_backward(traced=True)`, or set `linear`",
     }
     return MissingRuleError(
-        f"custom op '{name}' has no rule for {what}. "
-        f"Add one with `@{name}.{rule}`, {others[rule]}."
+        f"custom op '{name}' has no rule for {what}. Add one with `@{name}.{rule}`, {others[rule]}."
     )
 
 
@@ -183,7 +182,10 @@ def _jvp(operands: Arrays, tangents: Sequence[Any], *, call: Call, **_: Any) -> 
     derivative = _Derivative(call, [jax.typeof(x) for x in operands], wanted)
     if not derivative.has_rule:
         raise _missing(call, "differentiation", "def_backward")
-    saving = dataclasses.replace(call, gives_ticket=call.gives_ticket or derivative.needs_ticket)
+    saving = call
+    if derivative.needs_ticket:  # An inner derivative may have asked for one already.
+        all_wanted = tuple(sorted({*call.wanted, *wanted}))
+        saving = dataclasses.replace(call, gives_ticket=True, wanted=all_wanted)
     results = host_call_p(*operands, call=saving)
 
     residuals = []

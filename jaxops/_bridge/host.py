@@ -98,14 +98,17 @@ class _Element:
         return put
 
     def plain_runner(self) -> Runner:
-        """The whole of a call with no loop, `ctx` or loan: the commonest, so the shortest."""
+        """The whole of a call with no loop, ticket or loan: the commonest, so the shortest."""
         invoke, store, owners = self.invoke, self.store, self.owners
         count = len(owners)
 
         def run(*arrays: np.ndarray) -> None:
             store(invoke(*map(operator.call, owners, arrays)), *arrays[count:])
 
-        return run
+        def run_with_ctx(*arrays: np.ndarray) -> None:
+            store(invoke(*map(operator.call, owners, arrays), saved.Context()), *arrays[count:])
+
+        return run_with_ctx if "ctx" in self._call.rule.provided else run
 
     def evaluate(self, inputs: Sequence[np.ndarray], ctx: Any = None) -> list[np.ndarray]:
         """Run a forward element into new arrays of the host's precision."""
@@ -136,7 +139,8 @@ class _Batch:
             or call.takes_ticket
             or call.op.options.zero_copy
             or any(self._summed)
-            or "ctx" in call.rule.provided
+            or call.gives_ticket
+            or call.reads_ctx
         )
         if call.gives_ticket or call.reads_ctx:
             places = {slot: place for place, slot in enumerate(call.slots)}
@@ -220,7 +224,8 @@ class _Batch:
 
 
 def _forward(call: Call) -> Call:
-    return Call(call.op, call.op.forward, call.layout, call.statics, call.looped)
+    wanted = call.wanted if call.reads_ctx else ()
+    return Call(call.op, call.op.forward, call.layout, call.statics, call.looped, wanted)
 
 
 def _is_bare(call: Call) -> bool:

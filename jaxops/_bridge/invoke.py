@@ -13,10 +13,6 @@ from jaxops._bridge.signature import Shape
 _LEAF = jax.tree.structure(0)
 
 
-def is_numba(fn: Any) -> bool:
-    return type(fn).__module__ == "numba.core.registry"
-
-
 def input_shapes(call: Call, batch: Shape) -> Any:
     return call.layout.in_tree.unflatten((*batch, *spec.shape) for spec in call.layout.inputs)
 
@@ -33,7 +29,7 @@ def invoker(call: Call, batch: Shape) -> Callable[..., Any]:
         if argument.source == "input_shapes":
             argument = Argument(argument.keyword, "constant", input_shapes(call, batch))
         # Numba binds keywords by their order, so it is given none.
-        keyword = None if is_numba(call.rule.fn) else argument.keyword
+        keyword = None if call.rule.is_numba else argument.keyword
         if argument.source == "constant" and keyword:
             constants[keyword] = argument.value
             continue
@@ -80,8 +76,7 @@ def reader(call: Call) -> Callable[[Any], Sequence[Any]]:
     tree = returned_tree(call)
     trees = call.layout.in_tree.children()
     is_backward = call.rule.kind == "backward"
-    # A rule need not mention the parameters at the end that the call left out.
-    fewest = 1 + max((i for i in range(len(trees)) if i not in call.layout.omitted), default=0)
+    fewest = call.layout.given
 
     def read(result: Any) -> Sequence[Any]:
         try:

@@ -43,6 +43,12 @@ class Layout:
     omitted: tuple[int, ...]
     """The positional parameters left to defaults that are not data. They hold no array."""
 
+    @property
+    def given(self) -> int:
+        """How many positional arguments there are, not counting omitted ones at the end."""
+        count = len(self.in_tree.children())
+        return 1 + max((i for i in range(count) if i not in self.omitted), default=0)
+
     def leaves_of_arguments(self) -> list[range]:
         """For each positional argument, where its arrays are in `inputs`."""
         ends = [0, *itertools.accumulate(tree.num_leaves for tree in self.in_tree.children())]

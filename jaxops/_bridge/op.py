@@ -197,7 +197,8 @@ def custom_op(
 
     Use it as a decorator, bare or with options. Positional parameters are arrays or pytrees of
     arrays. Keyword-only parameters are static, except `ctx`, on which forward may save anything for
-    its backward. Results must depend on the arguments alone: JAX may merge, drop or repeat calls.
+    its backward, and `needs_grad`, which says for which inputs that is worth doing. Results must
+    depend on the arguments alone: JAX may merge, drop or repeat calls.
 
     Args:
         fn: The forward function. It gets NumPy arrays of its own. One compiled with `numba.njit`

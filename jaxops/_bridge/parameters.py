@@ -54,6 +54,17 @@ class Rule:
     traced: bool = False
     numeric: bool = False
 
+    def __post_init__(self) -> None:
+        if self.is_numba and ("ctx" in self.provided or self.traced):
+            raise TypeError(
+                "a Numba function can neither take `ctx` nor be traced. Return what backward "
+                "needs as further results, and read it from `output`."
+            )
+
+    @property
+    def is_numba(self) -> bool:
+        return type(self.fn).__module__ == "numba.core.registry"
+
 
 class Interface:
     """How callers call an op: its inputs and its static parameters."""
@@ -63,7 +74,7 @@ class Interface:
         parameters = parameters_of(fn)
         names = {p.name for p in parameters if p.kind not in _VARIADIC}
         _check_out(names, zero_copy)
-        provided = frozenset(names & ({"ctx", "out"} if zero_copy else {"ctx"}))
+        provided = frozenset(names & {"ctx", "needs_grad", *(["out"] if zero_copy else [])})
         self.forward = Rule("forward", fn, parameters, provided)
         own = [p for p in parameters if p.name not in provided]
         self.signature = inspect.Signature(own)

@@ -1,5 +1,6 @@
 """The primitive for one crossing to the host: how it runs, batches and lowers."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -13,7 +14,6 @@ from jax.interpreters import partial_eval as pe
 
 from jaxops._bridge import host, sharding, transports
 from jaxops._bridge.call import Call
-from jaxops._bridge.invoke import is_numba
 from jaxops._bridge.threads import enclosing
 from jaxops._primitive import Primitive, vary_alike
 
@@ -26,39 +26,33 @@ _place = jax.jit(lambda results, operands: results, keep_unused=True)
 def _run_now(*operands: Any, call: Call, **_: Any) -> Sequence[jax.Array]:
     """Outside jit, call the host directly: nothing to compile, and exceptions stay themselves."""
     placed = [x for x in operands if isinstance(x, jax.Array)]
-    if any(len(x.sharding.device_set) > 1 for x in placed) and not jax.config.jax_disable_jit:
-        return call.op.cached((call, "program"), _program, call)(*operands)
-    if call.looped and (native := _native(call)):
-        return native.run_now(call, operands)
-    shapes = tuple([x.shape if hasattr(x, "shape") else () for x in operands])
+    can_compile = not jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    if can_compile and any(len(x.sharding.device_set) > 1 for x in placed):
+        return _program(call)(*operands)
+    if can_compile and any(call.looped) and call.rule.is_numba:  # For the native batch loop.
+        # After a failure, the direct call below raises the exception itself.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            return jax.block_until_ready(_program(call)(*operands))
+
+    arrays = [
+        x if isinstance(x, jax.Array) else np.asarray(x, jax.typeof(x).dtype) for x in operands
+    ]
+    shapes = tuple([x.shape for x in arrays])
     if call.statics.plain:
         key = (call, shapes, enclosing.value)
         run = call.op.cached(key, transports.allocating_runner, call, shapes)
     else:
         run = transports.allocating_runner(call, shapes)
     try:
-        results = run(*[x if isinstance(x, jax.Array) else _as_typed(x) for x in operands])
+        results = run(*arrays)
     except Exception as error:
         host.explain(call, error)
         raise
-    if jax.config.jax_disable_jit:
-        return jax.device_put(results)
-    return _place(results, placed[:1])
-
-
-def _as_typed(x: Any) -> np.ndarray:
-    return np.asarray(x, jax.typeof(x).dtype)
+    return _place(results, placed[:1]) if can_compile else jax.device_put(results)
 
 
 def _program(call: Call) -> Any:
-    return jax.jit(functools.partial(host_call_p, call=call))
-
-
-def _native(call: Call) -> Any:
-    """The module that compiles this call to machine code, if there may be one."""
-    if call.op.options.transport != "auto" or not is_numba(call.rule.fn):
-        return None
-    return None
+    return call.op.cached((call, "program"), jax.jit, functools.partial(host_call_p, call=call))
 
 
 def _batch(axis: Any, operands: Any, dims: Any, *, call: Call, **_: Any) -> tuple[Any, Any]:
@@ -91,7 +85,7 @@ def _drop_unused(used: list[bool], *context: Any) -> tuple[list[bool], Any]:
     if not any(used):
         return [False] * len(eqn.invars), None
     if call.gives_ticket and not used[-1]:
-        params = {**eqn.params, "call": dataclasses.replace(call, gives_ticket=False)}
+        params = {**eqn.params, "call": dataclasses.replace(call, gives_ticket=False, wanted=())}
         eqn = eqn.replace(params=params, outvars=eqn.outvars[:-1])
     return [True] * len(eqn.invars), eqn
 
@@ -110,9 +104,11 @@ def _lower(ctx: Any, *operands: Any, call: Call, on_cpu: bool, **_: Any) -> Any:
     # On an automatic mesh, only pure_callback runs once rather than once for each device.
     automatic = getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
     if on_cpu and call.op.options.transport == "auto":
-        native = _native(call)
-        if native and (results := native.lower(ctx, call, *operands)) is not None:
-            return results
+        if call.rule.is_numba:
+            from jaxops._bridge.native import handler  # Imports Numba.
+
+            if (results := handler.lower(ctx, call, *operands)) is not None:
+                return results
         if not automatic:
             return transports.lower_through_buffers(ctx, call, *operands)
     return mlir.lower_fun(functools.partial(transports.through_pure_callback, call))(ctx, *operands)

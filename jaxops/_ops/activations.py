@@ -258,14 +258,19 @@ def prelu(x: ArrayLike, alpha: ArrayLike, *, axis: int = 1) -> Array:
 def hard_sigmoid(x: ArrayLike, slope: ArrayLike = 1 / 6, offset: ArrayLike = 0.5) -> Array:
     """`clip(slope * x + offset, 0, 1)`. The slope at both corners is 0. Saves the input."""
 
+    # Corners are found before the offset is added: a fused multiply-add would move them.
+    def value(x: Array, slope: Array, offset: Array) -> Array:
+        rise = _scaled(x, slope)
+        return jnp.where(rise <= -offset, 0, jnp.minimum(rise + offset, 1))
+
     def is_rising(x: Array, slope: Array, offset: Array) -> Array:
-        rise = _scaled(x, slope)  # Adding the offset could fuse, and round a corner to the inside.
+        rise = _scaled(x, slope)
         return (rise > -offset) & (rise < 1 - offset)
 
     return activation(
         "hard_sigmoid",
         x,
-        value=lambda x, slope, offset: jnp.clip(_scaled(x, slope) + offset, 0, 1),
+        value=value,
         slope=lambda x, slope, offset: jnp.where(is_rising(x, slope, offset), slope, 0),
         parameters={
             "slope": (slope, lambda x, *rest: jnp.where(is_rising(x, *rest), x, 0)),

@@ -48,6 +48,13 @@ def convert(x: Array, dtype: Any) -> Array:
     return x if x.dtype == dtype else lax.convert_element_type(x, dtype)
 
 
+def typed_like(y: Array, x: Array) -> Array:
+    """`y` in the dtype of `x`, and as weakly typed, so that a Python scalar's result yields too."""
+    if jax.typeof(x).weak_type:
+        return lax.convert_element_type_p.bind(y, new_dtype=x.dtype, weak_type=True, sharding=None)
+    return lax.convert_element_type(y, x.dtype)
+
+
 def widen(x: Array) -> Array:
     return convert(x, working_dtype(x))
 

@@ -44,7 +44,7 @@ def activation(
         argument = arrays.broadcast_argument(name, key, arrays.as_array(name, key, argument), x)
         arguments.append(convert(argument, arrays.working_dtype(x)))
     partials = [partial for _, partial in parameters.values()]
-    dtype, types = x.dtype, [jax.typeof(a) for a in (x, *arguments)]
+    types = [jax.typeof(a) for a in (x, *arguments)]
 
     def save(needs: Sequence[bool], y: Array, x: Array, *arguments: Array) -> Any:
         wanted = [() if need else None for need in needs[1:]]  # Static, as part of the tree.
@@ -66,7 +66,7 @@ def activation(
         ]
 
     def forward(x: Array, *arguments: Array) -> Array:
-        return convert(value(widen(x), *arguments), dtype)
+        return arrays.typed_like(value(widen(x), *arguments), x)
 
     return differentiable(forward, save, backward)(x, *arguments)
 

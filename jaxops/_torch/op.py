@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from jax.custom_derivatives import SymbolicZero
 
 from jaxops import custom_op
 from jaxops._torch import ambient
@@ -47,19 +46,10 @@ class TorchOp:
     ) -> Any:
         arrays = {name: value for name, value in keywords.items() if _holds_array(value)}
         statics = tuple(item for item in keywords.items() if item[0] not in arrays)
-        leaves, tree = jax.tree.flatten((weights, arrays, *inputs))
         if (signature := self._options.get("signature")) is not None:
             self._check_count(signature, inputs, arrays)
-        casts = self._casts(leaves)
-
-        def run(recorded: tuple[int, ...], seed: Any, leaves: Sequence[Any]) -> Any:
-            arguments = jax.tree.unflatten(tree, leaves)
-            return self._op(seed, *arguments, statics=statics, casts=casts, recorded=recorded)
-
-        seed = self._seed(key)
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-            return _recording_on_demand(run)(seed, leaves)
-        return run((), seed, leaves)
+        casts = self._casts(jax.tree.leaves((weights, arrays, *inputs)))
+        return self._op(self._seed(key), weights, arrays, *inputs, statics=statics, casts=casts)
 
     def _check_count(self, signature: str, inputs: Sequence[Any], arrays: Any) -> None:
         count = signature.partition("->")[0].count("(")
@@ -158,29 +148,6 @@ class TorchOp:
         if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
             named = {name: value for name, value in named.items() if name in parameters}
         return self._target.with_state(infer(*inputs, **named), weights, dict(statics))
-
-
-def _recording_on_demand(run: Callable[..., Any]) -> Callable[..., Any]:
-    """`run(recorded, seed, leaves)`, told which leaves JAX differentiates, if any."""
-    plain = jax.custom_jvp(lambda seed, leaves: run((), seed, leaves))
-
-    def jvp(primals: Any, tangents: Any) -> Any:
-        (seed, leaves), (_, directions) = primals, tangents
-        moving = {
-            i: direction
-            for i, direction in enumerate(directions)
-            if not isinstance(direction, SymbolicZero)
-            and jax.typeof(direction).dtype != jax.dtypes.float0
-        }
-
-        def of_moving(moved: Mapping[int, Any]) -> Any:
-            merged = [moved.get(i, leaf) for i, leaf in enumerate(leaves)]
-            return run(tuple(moved), seed, merged) if moved else plain(seed, merged)
-
-        return jax.jvp(of_moving, [{i: leaves[i] for i in moving}], [moving])
-
-    plain.defjvp(jvp, symbolic_zeros=True)
-    return plain
 
 
 @jax.jit

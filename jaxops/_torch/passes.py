@@ -1,7 +1,7 @@
 """The forward, backward and tangent passes, on the host.
 
 Each call's arrays are counted in the order of `(weights, keywords, *inputs)`. `casts` pairs some of
-those positions with a wider dtype, and `recorded` lists the ones that autograd is to follow.
+those positions with a wider dtype.
 """
 
 import bisect
@@ -66,10 +66,11 @@ class Passes:
         keywords: Any,
         *inputs: Any,
         ctx: Any,
+        needs_grad: Any,
         statics: Pairs,
         casts: Pairs,
-        recorded: tuple[int, ...],
     ) -> Any:
+        recorded = _positions(needs_grad[1:])
         arrays, tree = _flatten((weights, keywords, *inputs), casts)
         if self._vectorized:  # A shared input needs a gradient for each element of the batch.
             _broadcast(seed.ndim, recorded, arrays)
@@ -89,11 +90,6 @@ class Passes:
     def backward(self, grad: Any, ctx: Any, needs_grad: Any) -> Any:
         graph = ctx.graph
         wanted = _positions(needs_grad[1:])
-        if not all(map(graph.sources.__contains__, wanted)):
-            raise TypeError(
-                "nested derivatives ask for a gradient that the forward run did not record. "
-                "Call the op outside the inner grad, jvp or vjp."
-            )
         # Not forward's seed, or a backward pass that draws would repeat forward's numbers.
         seed = None if graph.seed is None else graph.seed ^ 0x9E3779B9
         sources = [graph.sources[i] for i in wanted]

@@ -153,6 +153,22 @@ def test_backward_only_reads_ctx(misuse, message, custom_op, run):
     assert mine.flags.writeable
 
 
+def test_forward_may_ask_what_is_worth_saving(custom_op, run):
+    asked = []
+
+    @custom_op
+    def op(a, b, *, ctx, needs_grad):
+        asked.append(needs_grad)
+        ctx.factors = b if needs_grad[0] else 0, a if needs_grad[1] else 0
+        return a * b
+
+    op.def_backward(lambda grad, ctx: [grad * factor for factor in ctx.factors])
+    assert run(op)(2.0, 3.0) == 6
+    assert run(jax.value_and_grad(jax.checkpoint(op), 1))(2.0, 3.0) == (6, 2)
+    assert sorted(asked) == [(False, False), (False, False), (False, True)]
+    assert run(jax.grad(lambda b: jax.value_and_grad(op)(2.0, b)[0]))(3.0) == 2
+
+
 def test_a_factorisation_on_ctx(custom_op):
     @custom_op(signature="(n,n),(n)->(n)")
     def solve(a, b, *, ctx):

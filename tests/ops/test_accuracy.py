@@ -66,7 +66,9 @@ def gelu_exact(m, x):
 def gelu_tanh(m, x):
     k, c = m.sqrt(8 / m.number(PI)), m.number("0.044715")
     u, du = k * (x + c * x**3), k * (1 + 3 * c * x * x)
-    return gated(x, sigmoid(m, u), bell(m, u) * du, bell(m, u) * (6 * k * c * x - m.tanh(u / 2) * du**2))
+    return gated(
+        x, sigmoid(m, u), bell(m, u) * du, bell(m, u) * (6 * k * c * x - m.tanh(u / 2) * du**2)
+    )
 
 
 def mish(m, x):
@@ -90,14 +92,22 @@ EXACT = {
     "sigmoid": lambda m, x: (sigmoid(m, x), bell(m, x), -bell(m, x) * m.tanh(x / 2)),
     "softplus": lambda m, x: (softplus(m, x), sigmoid(m, x), bell(m, x)),
     "log_sigmoid": lambda m, x: (-softplus(m, -x), sigmoid(m, -x), -bell(m, x)),
-    "softsign": lambda m, x: (x / (1 + abs(x)), (1 + abs(x)) ** -2, m.where(x < 0, 2, -2) / (1 + abs(x)) ** 3),
+    "softsign": lambda m, x: (
+        x / (1 + abs(x)),
+        (1 + abs(x)) ** -2,
+        m.where(x < 0, 2, -2) / (1 + abs(x)) ** 3,
+    ),
     "silu": lambda m, x: gated(x, sigmoid(m, x), bell(m, x), -bell(m, x) * m.tanh(x / 2)),
     "gelu": gelu_tanh,
     "gelu_exact": gelu_exact,
     "mish": mish,
     "elu": elu,
     "selu": lambda m, x: elu(m, x, m.number(SELU[1]), m.number(SELU[0])),
-    "hard_sigmoid": lambda m, x: (ramp(m, x, -3, 3, x / 6 + 0.5, 0, 1), ramp(m, x, -3, 3, m.number(1) / 6, 0, 0), 0),
+    "hard_sigmoid": lambda m, x: (
+        ramp(m, x, -3, 3, x / 6 + 0.5, 0, 1),
+        ramp(m, x, -3, 3, m.number(1) / 6, 0, 0),
+        0,
+    ),
     "hard_swish": lambda m, x: (
         ramp(m, x, -3, 3, x * (x + 3) / 6, 0, x),
         ramp(m, x, -3, 3, x / 3 + 0.5, 0, 1),
@@ -129,13 +139,17 @@ def assert_within_bound(name, x, exact):
     k = 1 if x.dtype.itemsize == 2 else 8
     free = max(1e-300 if x.dtype == np.float64 else 1e-30, float(info.tiny))
     extra = 0, 8 * eps * (name in ("tanh", "sigmoid"))
-    for what, actual, true, scale, slack in zip(("value", "slope"), value_and_slope(name, x), exact[:2], exact[2:], extra, strict=True):
+    for what, actual, true, scale, slack in zip(
+        ("value", "slope"), value_and_slope(name, x), exact[:2], exact[2:], extra, strict=True
+    ):
         with np.errstate(invalid="ignore", over="ignore"):
             bound = k * eps * scale + slack + free
             error = abs(actual - true)
             overflows = np.isinf(actual) & (np.sign(actual) * true + bound > largest)
         wrong = ~((error <= bound) | overflows)
-        assert not wrong.any(), f"{what} at {x[wrong][:3]}: {actual[wrong][:3]}, not {true[wrong][:3]}"
+        assert not wrong.any(), (
+            f"{what} at {x[wrong][:3]}: {actual[wrong][:3]}, not {true[wrong][:3]}"
+        )
 
 
 def with_scales(x, f, df, ddf):
@@ -148,10 +162,16 @@ def in_domain(name, x):
 
 def samples(dtype, count, seed=0):
     rng, decades = np.random.default_rng(seed), 37 if dtype == np.float32 else 300
-    sizes = np.concatenate([
-        rng.uniform(0, 4, count), rng.uniform(0, 40, count), rng.uniform(0, 800, count // 4),
-        10 ** rng.uniform(-8, 2, count), 10 ** rng.uniform(-decades, decades, count // 4), [0, 3, 6, 88, np.finfo(dtype).max],
-    ])
+    sizes = np.concatenate(
+        [
+            rng.uniform(0, 4, count),
+            rng.uniform(0, 40, count),
+            rng.uniform(0, 800, count // 4),
+            10 ** rng.uniform(-8, 2, count),
+            10 ** rng.uniform(-decades, decades, count // 4),
+            [0, 3, 6, 88, np.finfo(dtype).max],
+        ]
+    )
     return np.concatenate([sizes, -sizes]).astype(dtype)
 
 
@@ -184,13 +204,17 @@ def test_every_half_precision_number(name, dtype):
     with np.errstate(invalid="ignore"):
         wide = x.astype(np.float32)
     # XLA flushes float32's subnormals, which are bfloat16's too.
-    x = in_domain(name, x[np.isfinite(wide) & ((abs(wide) >= np.finfo(np.float32).tiny) | (wide == 0))])
+    x = in_domain(
+        name, x[np.isfinite(wide) & ((abs(wide) >= np.finfo(np.float32).tiny) | (wide == 0))]
+    )
     assert_within_bound(name, x, in_float64(name, x))
 
 
 INF = np.inf
 RECTIFIER = (0, INF), (0, 1)
-LIMITS = dict.fromkeys(["relu", "softplus", "silu", "gelu", "gelu_exact", "mish", "hard_swish"], RECTIFIER) | {
+LIMITS = dict.fromkeys(
+    ["relu", "softplus", "silu", "gelu", "gelu_exact", "mish", "hard_swish"], RECTIFIER
+) | {
     "relu6": ((0, 6), (0, 0)),
     "abs": ((INF, INF), (-1, 1)),
     "leaky_relu": ((-INF, INF), (0.01, 1)),
@@ -212,17 +236,23 @@ LIMITS = dict.fromkeys(["relu", "softplus", "silu", "gelu", "gelu_exact", "mish"
 def test_limits_and_nan(name, dtype, x64):
     value, slope = value_and_slope(name, np.array([-INF, INF, np.nan], dtype))
     rtol = float(jnp.finfo(dtype).eps) if name == "selu" else 0
-    np.testing.assert_allclose([value[:2], slope[:2]], np.array(LIMITS[name], dtype).astype(float), rtol)
+    np.testing.assert_allclose(
+        [value[:2], slope[:2]], np.array(LIMITS[name], dtype).astype(float), rtol
+    )
     assert np.isnan(value[2])
 
 
 @pytest.mark.parametrize("name", EXACT)
 def test_second_derivative(name):
-    x = in_domain(name, np.array([-1e30, -100, -20, -3.5, -1, -1e-3, 0, 1e-3, 1, 2.5, 8, 30, 80], np.float32))
+    x = in_domain(
+        name, np.array([-1e30, -100, -20, -3.5, -1, -1e-3, 0, 1e-3, 1, 2.5, 8, 30, 80], np.float32)
+    )
     x = x[x != 0] if name == "softsign" else x
     with np.errstate(all="ignore"):
         expected = EXACT[name](Np, x.astype(float))[2] + 0 * x
-    np.testing.assert_allclose(jax.jit(jax.vmap(jax.hessian(operator(name))))(x), expected, 1e-5, 2e-6)
+    np.testing.assert_allclose(
+        jax.jit(jax.vmap(jax.hessian(operator(name))))(x), expected, 1e-5, 2e-6
+    )
 
 
 def test_cases_that_other_libraries_get_wrong():

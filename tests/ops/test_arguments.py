@@ -36,7 +36,9 @@ class TestVariants(chex.TestCase):
 
 
 def test_parameters_may_change_without_a_new_trace():
-    step = jax.jit(chex.assert_max_traces(lambda x, a: jaxops.add_constant(jaxops.elu(x, a), a), n=1))
+    step = jax.jit(
+        chex.assert_max_traces(lambda x, a: jaxops.add_constant(jaxops.elu(x, a), a), n=1)
+    )
     assert [step(-np.inf, alpha) for alpha in (1.0, 2.0)] == [0, 0]
 
 
@@ -54,7 +56,13 @@ def test_integers_stay_integers_where_they_can():
 @pytest.mark.parametrize(("name", "plain"), [("add", jnp.add), ("mul", jnp.multiply)])
 @pytest.mark.parametrize(
     ("shape", "axis", "placed"),
-    [((4,), None, (1, 1, 4)), ((3, 1), None, (1, 3, 1)), ((12,), None, (1, 3, 4)), ((2,), 0, (2, 1, 1)), ((3,), -2, (1, 3, 1))],
+    [
+        ((4,), None, (1, 1, 4)),
+        ((3, 1), None, (1, 3, 1)),
+        ((12,), None, (1, 3, 4)),
+        ((2,), 0, (2, 1, 1)),
+        ((3,), -2, (1, 3, 1)),
+    ],
 )
 @pytest.mark.parametrize("dtype", [np.float32, np.complex64])
 def test_where_the_second_argument_goes(name, plain, shape, axis, placed, dtype):
@@ -84,10 +92,15 @@ def test_mul_saves_the_input_only_for_the_weights_gradient():
 def test_criteria_at_their_edges():
     x, target = normal(3, 4).T, normal(8, 3)[::2]
     assert_close(jaxops.abs_criterion(x, target, size_average=False), abs(x - target).sum())
-    assert_same_function(functools.partial(jaxops.smooth_l1_criterion, beta=0), jaxops.abs_criterion, x, target)
+    assert_same_function(
+        functools.partial(jaxops.smooth_l1_criterion, beta=0), jaxops.abs_criterion, x, target
+    )
     for criterion in (jaxops.abs_criterion, functools.partial(jaxops.smooth_l1_criterion, beta=0)):
         assert not jax.grad(criterion)(x, x).any()
-    assert jaxops.mse_criterion(jnp.full(10_000, 200, jnp.float16), jnp.zeros(10_000, jnp.float16)) == 40_000
+    assert (
+        jaxops.mse_criterion(jnp.full(10_000, 200, jnp.float16), jnp.zeros(10_000, jnp.float16))
+        == 40_000
+    )
     assert jaxops.abs_criterion(np.uint8(1), np.uint8(3)) == 2
     assert jaxops.mse_criterion(normal(0), normal(0)) == 0
 
@@ -102,7 +115,10 @@ def test_criteria_at_their_edges():
         (lambda x: jaxops.add_constant(x, normal(3)), "`constant` has shape.*use `add`"),
         (lambda x: jaxops.prelu(x, normal(2)), "prelu: `alpha` has shape"),
         (lambda x: jaxops.elu(x, normal(2)), "elu: `alpha` has shape"),
-        (lambda x: jaxops.abs_criterion(x, x[:1]), r"`input` has shape \(2, 3\) and `target` \(1, 3\)"),
+        (
+            lambda x: jaxops.abs_criterion(x, x[:1]),
+            r"`input` has shape \(2, 3\) and `target` \(1, 3\)",
+        ),
         (lambda x: jaxops.smooth_l1_criterion(x, x, beta=-1), "`beta` is -1"),
         (lambda x: jaxops.gelu(x * 1j), "gelu: `x` is complex"),
         (lambda x: jaxops.relu([1.0]), "relu: `x` is a list"),

@@ -33,7 +33,9 @@ def check(shape, widths, mode):
 
     y, gradient = both(index.astype(np.float32), cotangent)
     expected = np.bincount(np.ravel(sources), cotangent.ravel(), size + 1)[1:].reshape(shape)
-    np.testing.assert_array_equal(y, np.asarray(sources, np.float32), f"{shape} {widths}", strict=True)
+    np.testing.assert_array_equal(
+        y, np.asarray(sources, np.float32), f"{shape} {widths}", strict=True
+    )
     np.testing.assert_array_equal(gradient, expected, f"{shape} {widths}")
 
 
@@ -44,7 +46,11 @@ def test_random_shapes_and_widths(mode):
         shape = [rng.choice([1, 2, 3, 5, 8, 19]) for _ in range(rng.choice([0, 1, 1, 2, 2, 3, 4]))]
         choices = [0, 0, 1, 1, 2, 3, -1, -2] + [7, 8, 12, 41] * (len(shape) < 3)
         widths = [(rng.choice(choices), rng.choice(choices)) for _ in shape]
-        check(shape, [w if n + sum(w) >= 0 else (0, 0) for n, w in zip(shape, widths, strict=True)], mode)
+        check(
+            shape,
+            [w if n + sum(w) >= 0 else (0, 0) for n, w in zip(shape, widths, strict=True)],
+            mode,
+        )
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -71,9 +77,14 @@ def test_the_gradient_of_a_reflection():
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("dtype", [bool, np.int8, np.uint32, np.int64, np.uint64, np.float16, jnp.bfloat16, np.complex128])
+@pytest.mark.parametrize(
+    "dtype",
+    [bool, np.int8, np.uint32, np.int64, np.uint64, np.float16, jnp.bfloat16, np.complex128],
+)
 def test_every_dtype_bit_for_bit(dtype, mode, x64):
-    bits = np.random.default_rng(0).integers(0, 2 if dtype is bool else 120, (3, 4 * np.dtype(dtype).itemsize))
+    bits = np.random.default_rng(0).integers(
+        0, 2 if dtype is bool else 120, (3, 4 * np.dtype(dtype).itemsize)
+    )
     x = bits.astype(np.uint8).view(dtype)
     np.testing.assert_array_equal(jaxops.pad(x, (2, 5), mode), np.pad(x, (2, 5), mode), strict=True)
 
@@ -84,8 +95,12 @@ def test_infinities_and_negative_zero_stay_where_they_are(mode):
     assert np.asarray(jaxops.pad(x, 1, mode)).tobytes() == np.pad(x, 1, mode).tobytes()
 
 
-@pytest.mark.parametrize("width", [2, (2,), (1, 2), [[1, 2]], ((1,), (2,)), [(1, 2), (0, 3)], np.array([1, 2])])
-@pytest.mark.parametrize("fill", [7, (7, 8), ((7,), (8,)), [[1, 2], [3, 4]], np.array([7, 8]), jnp.float32(7), -0.0])
+@pytest.mark.parametrize(
+    "width", [2, (2,), (1, 2), [[1, 2]], ((1,), (2,)), [(1, 2), (0, 3)], np.array([1, 2])]
+)
+@pytest.mark.parametrize(
+    "fill", [7, (7, 8), ((7,), (8,)), [[1, 2], [3, 4]], np.array([7, 8]), jnp.float32(7), -0.0]
+)
 def test_every_form_of_width_and_fill(width, fill):
     x = normal(2, 3)
     expected = np.pad(x, width, constant_values=fill)
@@ -103,14 +118,30 @@ def test_widths_by_axis_an_empty_axis_and_a_scalar():
 def test_a_traced_fill_gets_its_gradient(shape):
     widths, cotangent = ((1, 2), (3, -1)), normal(5, 5)
     count = int(np.prod(shape))
-    owners = numpy_pad(np.zeros((2, 3), int), widths, "constant", constant_values=np.arange(1, count + 1).reshape(shape))
-    _, pullback = jax.vjp(lambda fill: jaxops.pad(normal(2, 3), widths, constant_values=fill), normal(*shape))
-    assert_close(pullback(cotangent), np.bincount(owners.ravel(), cotangent.ravel(), count + 1)[1:].reshape(shape))
+    owners = numpy_pad(
+        np.zeros((2, 3), int),
+        widths,
+        "constant",
+        constant_values=np.arange(1, count + 1).reshape(shape),
+    )
+    _, pullback = jax.vjp(
+        lambda fill: jaxops.pad(normal(2, 3), widths, constant_values=fill), normal(*shape)
+    )
+    assert_close(
+        pullback(cotangent),
+        np.bincount(owners.ravel(), cotangent.ravel(), count + 1)[1:].reshape(shape),
+    )
 
 
 def test_a_large_integer_fill_is_exact(x64):
-    assert jaxops.pad(np.zeros(1, np.uint64), (1, 0), constant_values=2**64 - 1)[0] == np.uint64(2**64 - 1)
-    assert jaxops.pad(np.zeros(1, np.int64), 1, constant_values=(2**62 + 1, 2.0)).tolist() == [2**62 + 1, 0, 2]
+    assert jaxops.pad(np.zeros(1, np.uint64), (1, 0), constant_values=2**64 - 1)[0] == np.uint64(
+        2**64 - 1
+    )
+    assert jaxops.pad(np.zeros(1, np.int64), 1, constant_values=(2**62 + 1, 2.0)).tolist() == [
+        2**62 + 1,
+        0,
+        2,
+    ]
 
 
 @pytest.mark.parametrize("mode", ["edge", "reflect"])
@@ -122,7 +153,9 @@ def test_a_half_precision_gradient_is_summed_in_float32(mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_linear_transpose(mode):
     x, y = normal(3, 4), normal(7, 8)
-    transposes = [jax.linear_transpose(lambda x, f=f: f(x, 2, mode), x)(y) for f in (jaxops.pad, jnp.pad)]
+    transposes = [
+        jax.linear_transpose(lambda x, f=f: f(x, 2, mode), x)(y) for f in (jaxops.pad, jnp.pad)
+    ]
     assert_close(*transposes)
 
 
@@ -132,7 +165,9 @@ def test_a_sharded_axis(width, mode, make_mesh):
     x, expected = normal(8), jax.grad(lambda x: (jnp.pad(x, width, mode) ** 3).sum())(normal(8))
     make_mesh("Explicit")
     x = jax.device_put(x, P("i"))
-    assert jax.typeof(jaxops.pad(x, width, mode)).sharding.spec == (P("i") if width == 2 else P(None))
+    assert jax.typeof(jaxops.pad(x, width, mode)).sharding.spec == (
+        P("i") if width == 2 else P(None)
+    )
     assert_close(jax.grad(lambda x: (jaxops.pad(x, width, mode) ** 3).sum())(x), expected)
 
 

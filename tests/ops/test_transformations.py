@@ -31,7 +31,11 @@ def smooth_l1(x, target, beta):
 
 
 def fill_by_hand(x, fill):
-    x = lax.pad(lax.pad(x, fill[0], [(0, 0, 0), (1, 0, 0), (0, 0, 0)]), fill[0], [(0, 0, 0)] * 2 + [(2, 0, 0)])
+    x = lax.pad(
+        lax.pad(x, fill[0], [(0, 0, 0), (1, 0, 0), (0, 0, 0)]),
+        fill[0],
+        [(0, 0, 0)] * 2 + [(2, 0, 0)],
+    )
     return lax.pad(x, fill[1], [(0, 0, 0)] * 2 + [(0, 1, 0)])
 
 
@@ -43,7 +47,7 @@ IN_NN = "relu relu6 sigmoid log_sigmoid softplus selu silu mish hard_swish gelu 
 TABLE = {name: Row(getattr(jaxops, name), getattr(jax.nn, name)) for name in IN_NN} | {
     "abs": Row(jaxops.abs, jnp.abs),
     "exp": Row(jaxops.exp, jnp.exp),
-    "sqrt": Row(lambda x: jaxops.sqrt(x * x + 1), lambda x: jnp.sqrt(x * x + 1)),
+    "sqrt": Row(jaxops.sqrt, jnp.sqrt),
     "softsign": Row(jaxops.softsign, jax.nn.soft_sign),
     "gelu_exact": Row(lambda x: jaxops.gelu(x, False), lambda x: jax.nn.gelu(x, False)),
     "elu": Row(jaxops.elu, jax.nn.elu, ((),)),
@@ -57,9 +61,18 @@ TABLE = {name: Row(getattr(jaxops, name), getattr(jax.nn, name)) for name in IN_
     "mul_constant": Row(jaxops.mul_constant, jnp.multiply, ((),)),
     "abs_criterion": Row(jaxops.abs_criterion, lambda x, t: jnp.abs(x - t).mean(), (...,), True),
     "mse_criterion": Row(jaxops.mse_criterion, lambda x, t: ((x - t) ** 2).mean(), (...,), True),
-    "smooth_l1_criterion": Row(lambda x, t, b: jaxops.smooth_l1_criterion(x, t, beta=b), smooth_l1, (..., ()), True),
-    "pad_fill": Row(lambda x, f: jaxops.pad(x, ((0, 0), (1, 0), (2, 1)), constant_values=f), fill_by_hand, ((2,),)),
-    **{f"pad_{mode}": padding(mode) for mode in ("constant", "edge", "reflect", "symmetric", "wrap")},
+    "smooth_l1_criterion": Row(
+        lambda x, t, b: jaxops.smooth_l1_criterion(x, t, beta=b), smooth_l1, (..., ()), True
+    ),
+    "pad_fill": Row(
+        lambda x, f: jaxops.pad(x, ((0, 0), (1, 0), (2, 1)), constant_values=f),
+        fill_by_hand,
+        ((2,),),
+    ),
+    **{
+        f"pad_{mode}": padding(mode)
+        for mode in ("constant", "edge", "reflect", "symmetric", "wrap")
+    },
 }
 SHAPE = (4, 3, 2)
 
@@ -72,7 +85,8 @@ def row(request):
 def arguments(row, dtype=np.float32):
     shapes = [SHAPE if shape is ... else shape for shape in row.parameters]
     others = [0.3 + abs(normal(*shape, seed=i + 1)) / 2 for i, shape in enumerate(shapes)]
-    return [np.asarray(x).astype(dtype) for x in (2 * normal(*SHAPE), *others)]
+    x = 0.5 + abs(normal(*SHAPE)) if row.op is jaxops.sqrt else 2 * normal(*SHAPE)
+    return [np.asarray(x).astype(dtype) for x in (x, *others)]
 
 
 def test_the_table_has_every_operator():
@@ -129,12 +143,18 @@ def second_orders(fn, *args):
         return jnp.sin(fn(*args)).sum()
 
     modes = (forward, reverse)
-    return [outer(inner(loss, directions[0]), directions[1])(list(args)) for outer in modes for inner in modes]
+    return [
+        outer(inner(loss, directions[0]), directions[1])(list(args))
+        for outer in modes
+        for inner in modes
+    ]
 
 
 @pytest.mark.parametrize("transformations", [first_orders, second_orders])
 def test_transformations(row, transformations):
-    actual, expected = (jax.jit(transformations, static_argnums=0)(fn, *arguments(row)) for fn in row[:2])
+    actual, expected = (
+        jax.jit(transformations, static_argnums=0)(fn, *arguments(row)) for fn in row[:2]
+    )
     assert_close(actual, expected, 1e-4)
 
 
@@ -160,7 +180,9 @@ def test_on_a_mesh(row, kind, make_mesh):
     args = jax.device_put((normal(*expected[0].shape, seed=7), *args), (out_spec, *specs))
     program = jax.jit(both).lower(*args).compile()
     assert_close(program(*args), expected)
-    collectives = set(re.findall(r"all-gather|all-to-all|collective-permute|all-reduce", program.as_text()))
+    collectives = set(
+        re.findall(r"all-gather|all-to-all|collective-permute|all-reduce", program.as_text())
+    )
     assert collectives <= ({"all-reduce"} if row.parameters else set())
 
 

@@ -1,0 +1,1 @@
+"""The native transport: XLA calls a Numba function directly. Imported only when one is used."""
