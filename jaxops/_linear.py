@@ -62,6 +62,8 @@ def _evaluate(*operands: jax.Array, pair: _Pair, split: int, **_: Any) -> list[j
 def _transpose(
     cotangents: Sequence[Any], *operands: Any, pair: _Pair, split: int, **_: Any
 ) -> list[jax.Array | None]:
+    if all(isinstance(cotangent, ad.Zero) for cotangent in cotangents):
+        return [None] * len(operands)
     results = pair.transpose(operands[:split], [ad.instantiate_zeros(c) for c in cotangents])
     wanted = map(ad.is_undefined_primal, operands[split:])
     return [None] * split + [r if w else None for r, w in zip(results, wanted, strict=True)]

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jaxops._bridge.invoke import invoker, reader
 from jaxops._bridge.parameters import Rule
 from jaxops._bridge.primitive import host_call_p
 from jaxops._bridge.results import Expected
-from jaxops._linear import Arrays, linear_map, replaced, transposed
+from jaxops._linear import Arrays, linear_map, replaced, tangent_types, transposed
 from jaxops._primitive import vary_alike
 
 _TICKET = Slot("ticket", 0)
@@ -55,7 +55,6 @@ class _Derivative:
             fixed = [Slot("input", i) for i in range(len(layout.inputs)) if i not in self._linear]
             slots = slots + fixed
         self.residuals = list(dict.fromkeys(slots))
-        self.has_rule = bool(calls) or self.is_linear
 
     def _call(self, rule: Rule) -> Call:
         forward = self._forward
@@ -163,6 +162,15 @@ def _missing(call: Call, what: str, rule: str) -> MissingRuleError:
     )
 
 
+def _refuse_second_derivative(call: Call, *_: Arrays) -> NoReturn:
+    name = call.op.name
+    raise MissingRuleError(
+        f"custom op '{name}' has no second derivative: its {call.rule.kind} rule runs on the "
+        f"host. Write backward in JAX, with `@{name}.def_backward(traced=True)`; it may call other "
+        "custom ops."
+    )
+
+
 def _jvp(operands: Arrays, tangents: Sequence[Any], *, call: Call, **_: Any) -> tuple[Any, Any]:
     wanted = [
         i
@@ -172,16 +180,13 @@ def _jvp(operands: Arrays, tangents: Sequence[Any], *, call: Call, **_: Any) -> 
     if not wanted or not any(spec.differentiable for spec in call.results):
         results = host_call_p(*operands, call=call)
         return results, [_no_tangent(x) for x in results]
+    vectors = [tangents[i] for i in wanted]
     if call.rule.kind != "forward":
-        name = call.op.name
-        raise MissingRuleError(
-            f"custom op '{name}' has no second derivative: its {call.rule.kind} rule runs on "
-            f"the host. Write backward in JAX, with `@{name}.def_backward(traced=True)`; "
-            "it may call other custom ops."
-        )
+        # Refused only when used: stop_gradient may yet discard it.
+        refuse = functools.partial(_refuse_second_derivative, call)
+        results = host_call_p(*operands, call=call)
+        return results, linear_map(refuse, refuse, (), vectors, tangent_types(results))
     derivative = _Derivative(call, [jax.typeof(x) for x in operands], wanted)
-    if not derivative.has_rule:
-        raise _missing(call, "differentiation", "def_backward")
     saving = call
     if derivative.needs_ticket:  # An inner derivative may have asked for one already.
         all_wanted = tuple(sorted({*call.wanted, *wanted}))
@@ -195,7 +200,6 @@ def _jvp(operands: Arrays, tangents: Sequence[Any], *, call: Call, **_: Any) -> 
     if derivative.needs_ticket:
         derivative.residuals.append(_TICKET)
         residuals.append(results[-1])
-    vectors = [tangents[i] for i in wanted]
     moved = linear_map(
         derivative.push, derivative.pull, residuals, vectors, derivative.output_types
     )

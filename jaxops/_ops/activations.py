@@ -1,34 +1,27 @@
 """Activations. Each is a value, a slope and what it saves; `elementwise` does the rest.
 
-The smooth rectifiers all satisfy `f(x) - f(-x) = x`, so each is `relu(x)` plus a function of `|x|`
-that decays. Clamping `|x|` where that reaches zero gives exact limits and leaves nothing to overflow.
+The smooth ones are one exponential and one division. Its argument is clamped to where the result
+stops changing, which gives exact limits at infinity and leaves nothing to overflow.
 """
 
 import math
-from collections.abc import Callable
 
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops._ops import arrays
+from jaxops._ops import arrays, elementary
 from jaxops._ops.arrays import compiled
-from jaxops._ops.elementary import decay, decay_minus_one, log1p_unit, normal_tail, underflow
+from jaxops._ops.elementary import exp_within, expm1_within, quotient, reach
 from jaxops._ops.elementwise import activation
 
 
 def _positive_part(x: Array) -> Array:
-    return jnp.maximum(x, np.zeros((), x.dtype))
+    return lax.max(x, lax.full_like(x, 0))
 
 
-def _magnitude(x: Array, limit: float | None = None) -> Array:
-    return jnp.minimum(jnp.abs(x), limit or underflow(x))
-
-
-def _depth(x: Array) -> Array:
-    """How far `x` is below zero. Unlike a clamp, it keeps its slope at zero, for higher orders."""
-    return jnp.where(x > 0, 0, jnp.minimum(-x, underflow(x)))
+def _clamp(x: Array, low: float, high: float) -> Array:
+    return jnp.minimum(jnp.maximum(x, low), high)
 
 
 @compiled()
@@ -67,7 +60,14 @@ def sqrt(x: ArrayLike) -> Array:
 @compiled()
 def exp(x: ArrayLike) -> Array:
     """`e ** x`. Saves the output."""
-    return activation("exp", x, value=jnp.exp, slope=lambda y: y, saves="output")
+
+    def fast(x: Array) -> Array:
+        return exp_within(_clamp(x, reach(x).zero, reach(x).infinite))
+
+    def value(x: Array) -> Array:
+        return elementary.by_platform(fast, lax.exp, x)
+
+    return activation("exp", x, value=value, slope=lambda y: y, saves="output")
 
 
 @compiled()
@@ -77,8 +77,8 @@ def tanh(x: ArrayLike) -> Array:
 
 
 def _sigmoid(x: Array) -> Array:
-    small = decay(_magnitude(x))
-    return jnp.where(x >= 0, 1, small) / (1 + small)
+    odds = exp_within(_clamp(x, reach(x).zero, reach(x).dominant))
+    return quotient(odds, 1 + odds)
 
 
 @compiled()
@@ -88,7 +88,8 @@ def sigmoid(x: ArrayLike) -> Array:
 
 
 def _softplus(x: Array) -> Array:
-    return _positive_part(x) + log1p_unit(decay(_magnitude(x)))
+    small = exp_within(jnp.maximum(-jnp.abs(x), reach(x).zero))
+    return jnp.where(x > 0, x, 0) + elementary.log1p_unit(small)
 
 
 @compiled()
@@ -116,36 +117,63 @@ def softsign(x: ArrayLike) -> Array:
     return activation("softsign", x, value=value, slope=lambda x: jnp.square(1 / (1 + jnp.abs(x))))
 
 
-def _gated(name: str, x: ArrayLike, gate: Callable[[Array], tuple[Array, Array, Array]]) -> Array:
-    """`x * cdf(x)` for a symmetric distribution. `gate` gives `a = |x|`, `cdf(-a)` and `a * pdf(a)`."""
-
-    def value(x: Array) -> Array:
-        a, tail, _ = gate(x)
-        return _positive_part(x) - a * tail
-
-    def slope(x: Array) -> Array:
-        _, tail, moment = gate(x)
-        return jnp.where(x >= 0, 1 - (tail - moment), tail - moment)
-
-    return activation(name, x, value=value, slope=slope)
-
-
-def _logistic_gate(a: Array, logit: Array, a_times_rate: Array) -> tuple[Array, Array, Array]:
-    small = decay(logit)
-    head = 1 / (1 + small)
-    tail = small * head
-    return a, tail, a_times_rate * tail * head
+def _gate_slope(logit: Array, x_times_rate: Array) -> Array:
+    """The slope of `x * sigmoid(logit)`, where the logit grows with `x` at some rate."""
+    odds = exp_within(logit)
+    total = 1 + odds
+    return quotient(odds * (total + x_times_rate), total * total)
 
 
 @compiled()
 def silu(x: ArrayLike) -> Array:
     """`x * sigmoid(x)`. Saves the input."""
 
-    def gate(x: Array) -> tuple[Array, Array, Array]:
-        a = _magnitude(x)
-        return _logistic_gate(a, a, a)
+    def value(x: Array) -> Array:
+        x = jnp.maximum(x, -reach(x).infinite)
+        return x / (1 + exp_within(-jnp.minimum(x, reach(x).dominant)))
 
-    return _gated("silu", x, gate)
+    def slope(x: Array) -> Array:
+        x = _clamp(x, reach(x).zero, reach(x).dominant)
+        return _gate_slope(x, x)
+
+    return activation("silu", x, value=value, slope=slope)
+
+
+_LINEAR = math.sqrt(8 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+
+
+def _gelu_logit(x: Array) -> Array:
+    return x * (_LINEAR + _CUBIC * (x * x))
+
+
+def _gelu_input(logit: float) -> float:
+    """The inverse of `_gelu_logit`."""
+    scale = math.sqrt(_LINEAR / (3 * _CUBIC))
+    return 2 * scale * math.sinh(math.asinh(1.5 * logit / (_LINEAR * scale)) / 3)
+
+
+def _gelu_tanh(x: Array) -> Array:
+    x = jnp.maximum(x, _gelu_input(-reach(x).infinite))
+    return x / (1 + exp_within(-_gelu_logit(jnp.minimum(x, _gelu_input(reach(x).dominant)))))
+
+
+def _gelu_tanh_slope(x: Array) -> Array:
+    x = _clamp(x, _gelu_input(reach(x).zero), _gelu_input(reach(x).dominant))
+    return _gate_slope(_gelu_logit(x), x * (_LINEAR + 3 * _CUBIC * (x * x)))
+
+
+def _deviations(x: Array) -> Array:
+    return jnp.minimum(jnp.abs(x), math.sqrt(-2 * reach(x).zero))
+
+
+def _gelu_exact(x: Array) -> Array:
+    return jnp.where(x > 0, x, 0) - _deviations(x) * elementary.normal_tail(_deviations(x))
+
+
+def _gelu_exact_slope(x: Array) -> Array:
+    below = elementary.normal_tail_slope(_deviations(x))
+    return jnp.where(x >= 0, 1 - below, below)
 
 
 @compiled("approximate")
@@ -154,50 +182,42 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
 
     With `approximate`, as in `jax.nn`, Φ is `(1 + tanh(sqrt(2 / π) * (x + 0.044715 * x**3))) / 2`.
     """
-    linear = math.sqrt(8 / math.pi)
-    cubic = 0.044715 * linear
-
-    def tanh_gate(x: Array) -> tuple[Array, Array, Array]:
-        a = _magnitude(x, 10.03 if x.dtype == np.float32 else 22)  # Where the logit underflows.
-        return _logistic_gate(a, a * (linear + cubic * a * a), a * (linear + 3 * cubic * a * a))
-
-    def normal_gate(x: Array) -> tuple[Array, Array, Array]:
-        a = _magnitude(x, math.sqrt(2 * underflow(x)) + 0.01)
-        tail, density = normal_tail(a)
-        return a, tail, a * density
-
-    return _gated("gelu", x, tanh_gate if approximate else normal_gate)
+    if approximate:
+        return activation("gelu", x, value=_gelu_tanh, slope=_gelu_tanh_slope)
+    return activation("gelu", x, value=_gelu_exact, slope=_gelu_exact_slope)
 
 
 @compiled()
 def mish(x: ArrayLike) -> Array:
     """`x * tanh(softplus(x))`. Saves the input."""
 
-    def parts(x: Array) -> tuple[Array, Array, Array, Array]:
-        # With exp(x) = p / q, tanh(softplus(x)) is n / (n + 2 * q**2), where n = p * (p + 2 * q).
-        small = decay(_magnitude(x))
-        p, q = jnp.where(x >= 0, 1, small), jnp.where(x >= 0, small, 1)
-        n = p * (p + 2 * q)
-        return p, q, n, 1 / (n + 2 * q * q)
-
+    # With e = exp(x) and n = e * (e + 2), tanh(softplus(x)) is n / (n + 2).
     def value(x: Array) -> Array:
-        _, _, n, scale = parts(x)
-        return jnp.maximum(x, -underflow(x)) * n * scale
+        x = jnp.maximum(x, reach(x).zero)
+        e = exp_within(jnp.minimum(x, reach(x).dominant))
+        n = e * (e + 2)
+        return x * (n / (n + 2))
 
     def slope(x: Array) -> Array:
-        p, q, n, scale = parts(x)
-        x = jnp.clip(x, -underflow(x), underflow(x))
-        return (n + 4 * x * p * (p + q) * q * q * scale) * scale
+        x = _clamp(x, reach(x).zero, 0.6 * reach(x).dominant)  # Here e is squared.
+        e = exp_within(x)
+        n = e * (e + 2)
+        return quotient(n * (n + 2) + 4 * x * (n - e), jnp.square(n + 2))
 
     return activation("mish", x, value=value, slope=slope)
 
 
+def _negative_part(x: Array) -> Array:
+    """Unlike a clamp, this keeps its whole slope at 0, for higher orders."""
+    return jnp.where(x > 0, 0, jnp.maximum(x, reach(x).zero))
+
+
 def _elu(x: Array, alpha: ArrayLike) -> Array:
-    return jnp.where(x > 0, x, alpha * decay_minus_one(_depth(x)))
+    return jnp.where(x > 0, x, alpha * expm1_within(jnp.maximum(x, reach(x).zero)))
 
 
 def _elu_slope(x: Array, alpha: ArrayLike) -> Array:
-    return jnp.where(x > 0, 1, alpha * decay(_depth(x)))
+    return jnp.where(x > 0, 1, alpha * exp_within(_negative_part(x)))
 
 
 @compiled()
@@ -208,7 +228,7 @@ def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
         x,
         value=_elu,
         slope=_elu_slope,
-        parameters={"alpha": (alpha, lambda x, _: decay_minus_one(_depth(x)))},
+        parameters={"alpha": (alpha, lambda x, _: expm1_within(_negative_part(x)))},
     )
 
 

@@ -1,105 +1,134 @@
 """Elementary functions for the activations, as fast as their error bound allows.
 
-The coefficients are minimax fits for float32. Float64 takes the library's functions.
+The coefficients are minimax fits for float32. Float64 takes the library's functions. Polynomials
+are evaluated in pairs of terms: one long chain would leave the CPU waiting on each step.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-# (2**f - 1) / f on [-1/2, 1/2], to 3.7 eps.
-_EXP2 = (0.693147144, 0.240223513, 0.0555050021, 0.00966624542, 0.00133335386)
-# log1p(x) / x on [0, 1], to 1.7 eps.
-_LOG1P = (0.999999806, -0.499974054, 0.332754805, -0.244954676)
-_LOG1P += (0.177452552, -0.107681913, 0.0440897754, -0.00853924931)
+_LN2 = math.log(2)
+# (2**f - 1) / f on [-1/2, 1/2]: for 2**f to 0.8 eps, and for 2**f - 1 to 3.7 eps.
+_EXP2 = (0.693146978, 0.240222421, 0.0555073374, 0.00967151262, 0.00132647279)
+_EXP2M1 = (0.693147144, 0.240223513, 0.0555050021, 0.00966624542, 0.00133335386)
+# log1p(x) / s in powers of s**2, where s = x / (2 + x), on [0, 1], to 0.1 eps.
+_LOG1P = (2.0, 0.666663147, 0.4002491, 0.279606058, 0.281783227)
 # The normal tail over exp(-a**2 / 2) on [0, 13.5], as a ratio, to 0.4 eps of gelu's scale.
 _TAIL_ABOVE = (0.5, 0.337934997, 0.105943955, 0.0138900828)
 _TAIL_BELOW = (1.0, 1.47375277, 0.88779579, 0.265120969, 0.0348310425)
 
-# Adding this leaves the nearest integer, plus the exponent's bias, in the lowest bits.
-_ROUNDER = 1.5 * 2**23 + 127
+
+class Reach(NamedTuple):
+    """Where `exp(x)` stops mattering. Arguments are clamped here, which makes the limits exact."""
+
+    zero: float
+    """Within 0.3 of this it is exactly 0."""
+    dominant: float
+    """From here on, adding a few times `x` does not change it."""
+    infinite: float
 
 
-def underflow(x: Array) -> float:
-    """`decay` is exactly 0 within 0.3 of this, and must not be asked for more."""
-    return 88.0 if x.dtype == np.float32 else 750.0
+def reach(x: Array) -> Reach:
+    return Reach(-87.35, 21.5, 89.0) if x.dtype == np.float32 else Reach(-750.0, 43.0, 710.0)
 
 
 def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
-    total = coefficients[-1] * x + coefficients[-2]
-    for coefficient in reversed(coefficients[:-2]):
-        total = total * x + coefficient
-    return total
+    pairs = [coefficients[i : i + 2] for i in range(0, len(coefficients), 2)]
+    *terms, total = [pair[0] + pair[1] * x if len(pair) == 2 else pair[0] for pair in pairs]
+    for term in reversed(terms):
+        total = total * (x * x) + term
+    return jnp.asarray(total)
 
 
-def _decay_parts(a: Array) -> tuple[Array, Array]:
-    """A power of two `s` and a small `q` with `exp(-a) = s * q + s`.
-
-    The range reduction is one step, so the error grows with `a`, as the bound allows.
-    """
-    bits = lax.bitcast_convert_type(a * -math.log2(math.e) + _ROUNDER, np.int32)
-    whole = (bits - np.float32(_ROUNDER).view(np.int32)).astype(np.float32)
-    fraction = a * -math.log2(math.e) - whole
-    return lax.bitcast_convert_type(bits << 23, np.float32), fraction * _polynomial(fraction, _EXP2)
+def _reduce(x: Array) -> tuple[Array, Array]:
+    """`s`, a power of two, and a small `r`, with `exp(x) = 2 * s * exp(r)`."""
+    whole = lax.round(x * (1 / _LN2), lax.RoundingMethod.TO_NEAREST_EVEN)
+    # In the sum's lowest bits is the biased exponent, less one so that 2**128 has a form too.
+    bits = lax.bitcast_convert_type(whole + (1.5 * 2**23 + 126), np.int32)
+    return lax.bitcast_convert_type(bits << 23, np.float32), x - whole * _LN2
 
 
-def _on_cpu(fast: Callable[[Array], Array], plain: Callable[[Array], Array], x: Array) -> Array:
-    """Accelerators have these functions in hardware."""
-    if x.dtype != np.float32:
-        return plain(x)
-    return lax.platform_dependent(x, cpu=fast, default=plain)
+def _doubled_in_base_e(coefficients: Sequence[float]) -> list[float]:
+    return [2 * c / _LN2 ** (i + 1) for i, c in enumerate(coefficients)]
 
 
-@jax.custom_jvp
-def decay(a: Array) -> Array:
-    """`exp(-a)`, for `a` from 0 to `underflow`."""
-
-    def fast(a: Array) -> Array:
-        scale, rest = _decay_parts(a)
-        return scale * rest + scale
-
-    return _on_cpu(fast, lambda a: jnp.where(a > underflow(a) - 0.3, 0, lax.exp(-a)), a)
-
-
-decay.defjvps(lambda tangent, result, a: -result * tangent)
+def by_platform(cpu: Callable[[Array], Array], plain: Callable[[Array], Array], x: Array) -> Array:
+    """`cpu(x)` for float32 on a CPU. Accelerators have these functions in hardware."""
+    return lax.platform_dependent(x, cpu=cpu, default=plain) if x.dtype == np.float32 else plain(x)
 
 
 @jax.custom_jvp
-def decay_minus_one(a: Array) -> Array:
-    """`expm1(-a)`, for `a` from 0 to `underflow`."""
+def exp_within(x: Array) -> Array:
+    """`exp(x)`, for `x` within its `reach`."""
 
-    def fast(a: Array) -> Array:
-        scale, rest = _decay_parts(a)
-        return scale * rest + (scale - 1)
+    def fast(x: Array) -> Array:
+        scale, r = _reduce(x)
+        return scale * _polynomial(r, [2, *_doubled_in_base_e(_EXP2)])
 
-    return _on_cpu(fast, lambda a: lax.expm1(-a), a)
+    return by_platform(fast, lambda x: jnp.where(x < reach(x).zero + 0.3, 0, lax.exp(x)), x)
 
 
-decay_minus_one.defjvps(lambda tangent, result, a: -decay(a) * tangent)
+exp_within.defjvps(lambda tangent, result, x: result * tangent)
+
+
+@jax.custom_jvp
+def expm1_within(x: Array) -> Array:
+    """`expm1(x)`, for `x` from the start of its `reach` to 0."""
+
+    def fast(x: Array) -> Array:
+        scale, r = _reduce(x)
+        return (scale * r) * _polynomial(r, _doubled_in_base_e(_EXP2M1)) + (2 * scale - 1)
+
+    return by_platform(fast, lax.expm1, x)
+
+
+expm1_within.defjvps(lambda tangent, result, x: exp_within(x) * tangent)
 
 
 def log1p_unit(x: Array) -> Array:
     """`log1p(x)`, for `x` from 0 to 1."""
-    return x * _polynomial(x, _LOG1P) if x.dtype == np.float32 else lax.log1p(x)
+    if x.dtype != np.float32:
+        return lax.log1p(x)
+    s = x / (2 + x)
+    return s * _polynomial(s * s, _LOG1P)
 
 
 @jax.custom_jvp
-def normal_tail(a: Array) -> tuple[Array, Array]:
-    """The standard normal's mass above `a` and its density there, for `a` from 0 to `TAIL_END`."""
-    bell = decay(lax.min(0.5 * a * a, lax.full_like(a, underflow(a))))
-    if a.dtype == np.float32:
-        tail = bell * _polynomial(a, _TAIL_ABOVE) / _polynomial(a, _TAIL_BELOW)
-    else:
-        tail = 0.5 * lax.erfc(a * math.sqrt(0.5))
-    return tail, bell * (2 * math.pi) ** -0.5
+def quotient(a: Array, b: Array) -> Array:
+    """`a / b`. JAX's own derivative of that squares `b`, and overflows."""
+    return a / b
 
 
-@normal_tail.defjvp
-def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], ...]:
-    (a,), (tangent,) = primals, tangents
-    tail, density = normal_tail(a)
-    return (tail, density), (-density * tangent, -a * density * tangent)
+quotient.defjvps(lambda da, _, a, b: quotient(da, b), lambda db, q, a, b: -q * quotient(db, b))
+
+
+def _bell(a: Array) -> Array:
+    return exp_within(-0.5 * a * a)
+
+
+def _tail_over_bell(a: Array) -> Array:
+    return _polynomial(a, _TAIL_ABOVE) / _polynomial(a, _TAIL_BELOW)
+
+
+def normal_tail(a: Array) -> Array:
+    """The standard normal's mass above `a`, for `a` from 0 to where its density underflows."""
+    if a.dtype != np.float32:
+        return 0.5 * lax.erfc(a * math.sqrt(0.5))
+    return _bell(a) * _tail_over_bell(a)
+
+
+@jax.custom_jvp
+def normal_tail_slope(a: Array) -> Array:
+    """The slope of `a * normal_tail(a)`."""
+    if a.dtype != np.float32:
+        return normal_tail(a) - _bell(a) * a * (2 * math.pi) ** -0.5
+    return _bell(a) * (_tail_over_bell(a) - a * (2 * math.pi) ** -0.5)
+
+
+normal_tail_slope.defjvps(lambda da, _, a: da * (_bell(a) * (a * a - 2) * (2 * math.pi) ** -0.5))

@@ -160,6 +160,14 @@ def test_numeric_gradient_at_any_scale(host_dtype, tol, custom_op):
     np.testing.assert_allclose(exp(small), np.exp(small), rtol=tol)
 
 
+def test_a_derivative_that_is_discarded_needs_no_rule(custom_op, run):
+    op = custom_op(np.sin)
+    assert_close(run(jax.grad(lambda x: x * jax.lax.stop_gradient(op(x))))(1.0), np.sin(1))
+    op.def_backward(lambda grad, x: grad * np.cos(x))
+    slope = jax.grad(op)
+    assert_close(run(jax.grad(lambda x: x * jax.lax.stop_gradient(slope(x))))(1.0), np.cos(1))
+
+
 def test_a_derivative_that_cannot_be_had_names_the_rule(custom_op, run):
     op = custom_op(np.sin)
     assert_fails(run(jax.grad(op)), 1.0, match="@sin.def_backward")
