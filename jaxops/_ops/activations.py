@@ -2,6 +2,9 @@
 
 The smooth ones are one exponential and one division. Its argument is clamped to where the result
 stops changing, which gives exact limits at infinity and leaves nothing to overflow.
+
+A value and its slope never clamp alike. If they shared the exponential, XLA would compute it once
+and store it until the backward pass; a barrier would stop that too, but also stop fusion.
 """
 
 import math
@@ -163,16 +166,14 @@ def _gelu_tanh_slope(x: Array) -> Array:
     return _gate_slope(_gelu_logit(x), x * (_LINEAR + 3 * _CUBIC * (x * x)))
 
 
-def _deviations(x: Array) -> Array:
-    return jnp.minimum(jnp.abs(x), math.sqrt(-2 * reach(x).zero))
-
-
 def _gelu_exact(x: Array) -> Array:
-    return jnp.where(x > 0, x, 0) - _deviations(x) * elementary.normal_tail(_deviations(x))
+    a = jnp.minimum(jnp.abs(x), math.sqrt(-2 * reach(x).zero))
+    return jnp.where(x > 0, x, 0) - a * elementary.normal_tail(a)
 
 
 def _gelu_exact_slope(x: Array) -> Array:
-    below = elementary.normal_tail_slope(_deviations(x))
+    a = jnp.minimum(jnp.abs(x), math.sqrt(-2 * reach(x).zero - 0.2))  # Not the value's clamp.
+    below = elementary.normal_tail_slope(a)
     return jnp.where(x >= 0, 1 - below, below)
 
 

@@ -17,8 +17,9 @@ _LN2 = math.log(2)
 # (2**f - 1) / f on [-1/2, 1/2]: for 2**f to 0.8 eps, and for 2**f - 1 to 3.7 eps.
 _EXP2 = (0.693146978, 0.240222421, 0.0555073374, 0.00967151262, 0.00132647279)
 _EXP2M1 = (0.693147144, 0.240223513, 0.0555050021, 0.00966624542, 0.00133335386)
-# log1p(x) / s in powers of s**2, where s = x / (2 + x), on [0, 1], to 0.1 eps.
-_LOG1P = (2.0, 0.666663147, 0.4002491, 0.279606058, 0.281783227)
+# log1p(x) / x on [0, 1], to 0.3 eps.
+_LOG1P = (0.99999997, -0.499994931, 0.333190969, -0.248429834, 0.191060121,
+          -0.136632578, 0.0782260954, -0.0295053271, 0.00523271614)  # fmt: skip
 # The normal tail over exp(-a**2 / 2) on [0, 13.5], as a ratio, to 0.4 eps of gelu's scale.
 _TAIL_ABOVE = (0.5, 0.337934997, 0.105943955, 0.0138900828)
 _TAIL_BELOW = (1.0, 1.47375277, 0.88779579, 0.265120969, 0.0348310425)
@@ -93,10 +94,7 @@ expm1_within.defjvps(lambda tangent, result, x: exp_within(x) * tangent)
 
 def log1p_unit(x: Array) -> Array:
     """`log1p(x)`, for `x` from 0 to 1."""
-    if x.dtype != np.float32:
-        return lax.log1p(x)
-    s = x / (2 + x)
-    return s * _polynomial(s * s, _LOG1P)
+    return x * _polynomial(x, _LOG1P) if x.dtype == np.float32 else lax.log1p(x)
 
 
 @jax.custom_jvp

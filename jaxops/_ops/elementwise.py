@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxops._autodiff import differentiable
 from jaxops._ops import arrays
@@ -54,8 +54,6 @@ def activation(
 
     def backward(saved: Any, grad: Array) -> list[Array | None]:
         kept, arguments, wanted = saved
-        if saves == "input":
-            kept = _recomputed_from(kept)
         kept, grad = widen(kept), widen(grad)
         gradients = [_times(grad, kept if saves == "slope" else slope(kept, *arguments))]
         for partial, want in zip(partials, wanted, strict=True):
@@ -73,8 +71,3 @@ def activation(
 
 def _times(grad: Array, slope: Array) -> Array:
     return jnp.where(slope, grad, 0) if slope.dtype == bool else grad * slope
-
-
-def _recomputed_from(x: Array) -> Array:
-    """Stop XLA's CPU backend from sharing work with the forward pass, and storing it till now."""
-    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
