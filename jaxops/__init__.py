@@ -25,7 +25,7 @@ from jaxops._ops.activations import (
 )
 from jaxops._ops.bias import add, add_constant, mul, mul_constant
 from jaxops._ops.criteria import abs_criterion, mse_criterion, smooth_l1_criterion
-from jaxops._ops.pad import pad
+from jaxops._ops.padding.pad import pad
 
 __all__ = [
     "CustomOp",

@@ -8,6 +8,7 @@ from jax import P
 from support import assert_close, normal
 
 import jaxops
+from jaxops._ops.padding import cpu
 
 MODES = ["constant", "edge", "reflect", "symmetric", "wrap"]
 
@@ -40,9 +41,12 @@ def check(shape, widths, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_random_shapes_and_widths(mode):
-    rng = random.Random(mode)
-    for _ in range(40):
+@pytest.mark.parametrize("as_if_large", [False, True])
+def test_random_shapes_and_widths(mode, as_if_large, monkeypatch):
+    if as_if_large:  # The CPU has its own formulation for large arrays.
+        monkeypatch.setattr(cpu, "_SMALL", 0)
+    rng = random.Random(f"{mode} {as_if_large}")
+    for _ in range(25):
         shape = [rng.choice([1, 2, 3, 5, 8, 19]) for _ in range(rng.choice([0, 1, 1, 2, 2, 3, 4]))]
         choices = [0, 0, 1, 1, 2, 3, -1, -2] + [7, 8, 12, 41] * (len(shape) < 3)
         widths = [(rng.choice(choices), rng.choice(choices)) for _ in shape]

@@ -37,6 +37,16 @@ class Strip:
         """Where the strip starts, counted from the array's first element."""
         return self.size if self.is_after else -self.width
 
+    def place(self, before: int) -> tuple[int, int]:
+        """The strip's span, where the array starts at `before`."""
+        return before + self.position, before + self.position + self.width
+
+    def source_of(self, position: int) -> int:
+        """The index that a position repeats, in a strip that is neither an edge nor wide."""
+        if self.mode == "wrap":
+            return position - self.size if self.is_after else position + self.size
+        return (2 * self.size - 1 - self._skip if self.is_after else self._skip - 1) - position
+
     @property
     def is_edge(self) -> bool:
         return self.mode == "edge" or self.size == 1
@@ -46,13 +56,14 @@ class Strip:
         return int(self.mode == "reflect")
 
     @property
-    def _is_wide(self) -> bool:
+    def is_wide(self) -> bool:
+        """Whether the strip passes over the array more than once."""
         return not self.is_edge and self.width > self.size - self._skip
 
     @property
     def source(self) -> tuple[int, int]:
         """The span of the array that the strip repeats."""
-        if self._is_wide:
+        if self.is_wide:
             return 0, self.size
         skip, count = (0, 1) if self.is_edge else (self._skip, self.width)
         from_end = self.is_after != (self.mode == "wrap")
@@ -68,7 +79,7 @@ class Strip:
         axis = self.axis
         if self.is_edge:
             return _repeat(source, axis, self.width)
-        if not self._is_wide:
+        if not self.is_wide:
             return source if self.mode == "wrap" else lax.rev(source, [axis])
         if self.mode != "wrap":
             back = span(source, axis, self._skip, self.size - self._skip)
@@ -82,7 +93,7 @@ class Strip:
         axis, grad = self.axis, widen(grad)
         if self.is_edge:
             return _sum_repeats(grad, axis, 1)
-        if not self._is_wide:
+        if not self.is_wide:
             return grad if self.mode == "wrap" else lax.rev(grad, [axis])
         phase = self.position % self._period
         grad = zero_extend(grad, axis, phase, -(phase + self.width) % self._period)
@@ -118,3 +129,7 @@ def _sum_repeats(x: Array, axis: int, period: int) -> Array:
         first, *rest = (span(x, axis, i * period, (i + 1) * period) for i in range(times))
         return sum(rest, first)
     return jnp.sum(_resized(x, axis, (times, period)), axis)
+
+
+def strips(mode: str, axis: int, size: int, width: tuple[int, int]) -> list[Strip]:
+    return [Strip(mode, axis, size, count, bool(side)) for side, count in enumerate(width) if count]

@@ -10,8 +10,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._autodiff import differentiable
-from jaxops._ops import arrays, borders
-from jaxops._ops.pad_arguments import Widths, read_fill, read_widths
+from jaxops._ops import arrays
+from jaxops._ops.padding import borders
+from jaxops._ops.padding.arguments import Widths, read_fill, read_widths
 
 
 def pad(

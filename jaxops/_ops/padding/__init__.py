@@ -1,0 +1,1 @@
+"""`pad`: its arguments, its borders, and a formulation of them for each platform."""
