@@ -28,7 +28,7 @@ LARGEST_SIDE = 640
 @jaxops.custom_op(signature="(h,w,c),(h,w,2)->(h,w,c)", host_dtype=np.float64)
 def smooth(image, ties, *, ctx):
     """The `u` that minimises `|u - image|² + Σ tie * (u - neighbour's u)²`."""
-    height, width, colours = image.shape
+    _, width, colours = image.shape
     ties[-1, :, 0] = ties[:, -1, 1] = 0  # The arrays are ours to change.
     down, right = ties[..., 0].ravel(), ties[..., 1].ravel()
     diagonal = 1 + down + right + np.roll(down, width) + np.roll(right, 1)
@@ -51,14 +51,19 @@ def denoise(layers, noisy):
     x = (noisy - 0.5) * 4
     for i, (kernel, bias) in enumerate(layers):
         x = jaxops.pad(jaxops.relu(x) if i else x, {1: 1, 2: 1}, "reflect")
-        x = jax.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", None, None, ("NHWC", "HWIO", "NHWC"))
+        x = jax.lax.conv_general_dilated(
+            x, kernel, (1, 1), "VALID", None, None, ("NHWC", "HWIO", "NHWC")
+        )
         x = jaxops.add(x, bias)
     return smooth(noisy + x[..., :3] / 4, jaxops.softplus(x[..., 3:]))
 
 
 def train(photographs, steps, rng):
     layers = [
-        (jnp.asarray(rng.normal(0, (9 * inputs) ** -0.5, (3, 3, inputs, outputs))), jnp.zeros(outputs))
+        (
+            jnp.asarray(rng.normal(0, (9 * inputs) ** -0.5, (3, 3, inputs, outputs))),
+            jnp.zeros(outputs),
+        )
         for inputs, outputs in itertools.pairwise(CHANNELS)
     ]
     optimizer = optax.adam(optax.cosine_decay_schedule(8e-3, steps))

@@ -1,7 +1,7 @@
 """Fit a PDE's coefficient through a sparse solve.
 
 A rod is heated evenly and held at zero at both ends: -(k u')' = 1. From its temperatures `u`,
-recover its conductivity `k`. The factorisation stays on `ctx`, so the gradient costs one more solve.
+recover its conductivity `k`. The factorisation stays on `ctx`, so a gradient costs one more solve.
 """
 
 import jax

@@ -54,7 +54,7 @@ def _jvp(
     input_types, like = tangent_types(inputs), tangent_types([result])
 
     def pull(residuals: Arrays, cotangents: Arrays) -> Arrays:
-        return list(tree.unflatten(residuals)(*cotangents))
+        return list(jax.tree.unflatten(tree, residuals)(*cotangents))
 
     def push_linear(residuals: Arrays, vectors: Arrays) -> Arrays:
         zeros = map(jax.interpreters.ad.zeros_like_aval, input_types)

@@ -14,7 +14,7 @@ from jaxops._linear import replaced
 try:
     import chex
 except ImportError as error:
-    raise ImportError("jaxops.testing needs chex. Install the extra `jaxops[testing]`.") from error
+    raise ImportError("jaxops.testing needs chex. Install it with: pip install chex") from error
 
 __all__ = ["check_op"]
 
@@ -36,7 +36,9 @@ def check_op(op: Callable[..., Any], /, *args: Any, **params: Any) -> None:
     smooth = [i for i, leaf in enumerate(leaves) if _is_smooth(leaf)]
 
     def flat(*values: Any) -> list[jax.Array]:
-        return jax.tree.leaves(op(*tree.unflatten(replaced(leaves, smooth, values)), **params))
+        return jax.tree.leaves(
+            op(*jax.tree.unflatten(tree, replaced(leaves, smooth, values)), **params)
+        )
 
     labels = [f"input {paths[i][0][0].idx}{jax.tree_util.keystr(paths[i][0][1:])}" for i in smooth]
     _Checker(flat, [leaves[i] for i in smooth], labels).run()

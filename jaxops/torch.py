@@ -12,7 +12,7 @@ except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
     raise ModuleNotFoundError(
-        "jaxops.torch needs PyTorch. Install it with: pip install 'jaxops[torch]'", name="torch"
+        "jaxops.torch needs PyTorch. Install it with: pip install torch", name="torch"
     ) from None
 
 from jaxops._torch.module import ModuleTarget

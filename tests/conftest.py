@@ -11,11 +11,7 @@ import jaxops
 # So that several test processes can share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
-# So that several test processes can share one GPU.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
-# So that several test processes can share one GPU.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # A GPU's default rounds the inputs of a float32 product, which would blur every comparison.
 jax.config.update("jax_default_matmul_precision", "highest")

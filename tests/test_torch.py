@@ -99,7 +99,7 @@ def is_real(x):
 def test_import_without_torch_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     monkeypatch.delitem(sys.modules, "jaxops.torch")
-    with pytest.raises(ImportError, match=r"pip install 'jaxops\[torch\]'"):
+    with pytest.raises(ImportError, match="pip install torch"):
         importlib.import_module("jaxops.torch")
 
 

@@ -107,7 +107,7 @@ def _leaves(tree: PyTreeDef, value: Any) -> Sequence[Any]:
         return tree.flatten_up_to(value)
     except ValueError:  # Perhaps only a list for a tuple, or None for a whole subtree.
         parts = tree.children()
-        level = jax.tree.structure(value, is_leaf=lambda node: node is not value)
+        level: PyTreeDef = jax.tree.structure(value, is_leaf=lambda node: node is not value)
         nodes = level.node_data(), tree.node_data()
         sequences = all(node is not None and issubclass(node[0], tuple | list) for node in nodes)
         if not sequences and nodes[0] != nodes[1]:

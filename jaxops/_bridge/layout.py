@@ -123,9 +123,7 @@ def _input_spec(aval: ShapedArray, batch: Shape, label: str) -> Spec:
 
 def _output_spec(struct: Any, path: str) -> Spec:
     if not (hasattr(struct, "shape") and hasattr(struct, "dtype")):
-        raise TypeError(
-            f"`infer` returned {struct!r}. Return jax.ShapeDtypeStruct(shape, dtype) for each result."
-        )
+        raise _not_structs(struct)
     shape = tuple(map(operator.index, struct.shape))
     if any(size < 0 for size in shape):
         raise ValueError(f"`infer` returned the shape {shape}. Sizes must be at least 0.")
@@ -171,17 +169,21 @@ def _call_infer(infer: Callable[..., Any], structs: Any, statics: Mapping[str, A
         statics = {p.name: statics[p.name] for p in parameters if p.name in statics}
     results = infer(*structs, **statics)
     if not jax.tree.leaves(results):
-        raise TypeError(
-            f"`infer` returned {results!r}. Return jax.ShapeDtypeStruct(shape, dtype) for each result."
-        )
+        raise _not_structs(results)
     return results
+
+
+def _not_structs(returned: Any) -> TypeError:
+    return TypeError(
+        f"`infer` returned {returned!r}. Return jax.ShapeDtypeStruct(shape, dtype) for each result."
+    )
 
 
 def _check_inferred(outputs: Sequence[Spec], cores: Sequence[Any], sizes: Sizes) -> None:
     if [len(spec.shape) for spec in outputs] != [len(core) for core in cores]:
         raise ValueError(
-            f"`infer` returned the shapes {[spec.shape for spec in outputs]}, unlike the signature's "
-            "results. Return their core shapes, without batch axes."
+            f"`infer` returned the shapes {[spec.shape for spec in outputs]}, unlike the "
+            "signature's results. Return their core shapes, without batch axes."
         )
     for spec, core in zip(outputs, cores, strict=True):
         sizes.match(f"{spec.label} from `infer`", spec.shape, core)

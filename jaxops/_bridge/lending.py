@@ -68,7 +68,8 @@ def writing(call: Call, batch: Shape, invoke: Callable[..., Any]) -> Callable[..
             if mark is not None and mark[0] == UNWRITTEN[mark.itemsize]:
                 raise RuntimeError(
                     f"{call.where}: `out` was not written for {call.returned[leaf].label}. It "
-                    "starts uninitialised: write all of it, with `out[...] = value`, not `out = value`."
+                    "starts uninitialised: write all of it, with `out[...] = value`, "
+                    "not `out = value`."
                 )
         return tree.unflatten(buffers)
 

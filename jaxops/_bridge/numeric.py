@@ -83,12 +83,9 @@ def _slope(
     # A small input may be small on the function's own scale (log at 1e-4), or only near zero (exp).
     # A step in proportion is right for the first and noisy for the second, so it has to earn trust.
     close, closer = difference(relative * size), difference(relative * size * 0.37)
-    if all(
-        np.allclose(a, b, rtol=relative / 4, atol=0) for a, b in zip(close, closer, strict=True)
-    ):
-        if any(a.any() for a in close):
-            return close
-    return difference(step)
+    pairs = zip(close, closer, strict=True)
+    agree = all(np.allclose(a, b, rtol=relative / 4, atol=0) for a, b in pairs)
+    return close if agree and any(a.any() for a in close) else difference(step)
 
 
 def _wide(x: np.ndarray) -> np.ndarray:

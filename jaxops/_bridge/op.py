@@ -43,7 +43,7 @@ class CustomOp:
         return getattr(self, "__qualname__", self.__name__)  # By name, as for a function.
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Apply the op. Positional arguments are arrays or pytrees; keyword-only ones are static."""
+        """Apply the op. Positional arguments are arrays or pytrees, and keywords are static."""
         op = self._op
         try:
             inputs, omitted, values = op.interface.split(args, kwargs)
@@ -51,7 +51,7 @@ class CustomOp:
             leaves, tree = jax.tree.flatten(inputs)
             avals = self._types(leaves, tree)
             if statics.plain:
-                key = (tree, avals, omitted, statics, jax.config.jax_enable_x64)
+                key = (tree, avals, omitted, statics, jax.enable_x64.value)
                 call, is_ready = op.cached(key, self._plan, tree, avals, omitted, statics)
             else:
                 call, is_ready = self._plan(tree, avals, omitted, statics)
@@ -82,8 +82,8 @@ class CustomOp:
             except TypeError:
                 raise TypeError(
                     f"{input_labels(self._op.interface, tree)[position]} is a "
-                    f"{type(leaf).__name__}, but positional arguments are numeric arrays or pytrees "
-                    "of them. To pass it as it is, make the parameter keyword-only."
+                    f"{type(leaf).__name__}, but positional arguments are numeric arrays or "
+                    "pytrees of them. To pass it as it is, make the parameter keyword-only."
                 ) from None
         return tuple(avals)
 
@@ -176,7 +176,22 @@ def custom_op(
     transport: Literal["auto", "pure_callback"] = "auto",
 ) -> Callable[[Callable[..., Any]], CustomOp]: ...
 @overload
-def custom_op(fn: Callable[..., Any], /, **options: Any) -> CustomOp: ...
+def custom_op(
+    fn: Callable[..., Any],
+    /,
+    *,
+    signature: str | None = None,
+    out_dtype: Any = None,
+    infer: Callable[..., Any] | None = None,
+    vectorized: bool = False,
+    host_dtype: Any = None,
+    zero_copy: bool = False,
+    linear: str | Sequence[str] = (),
+    thread_safe: bool = False,
+    executor: ThreadPoolExecutor | None = None,
+    max_saved: int | None = None,
+    transport: Literal["auto", "pure_callback"] = "auto",
+) -> CustomOp: ...
 def custom_op(
     fn: Callable[..., Any] | None = None,
     /,

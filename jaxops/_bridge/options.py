@@ -75,6 +75,6 @@ def parse_dtype(option: str, value: Any) -> np.dtype | None:
         dtype = np.dtype(value)
     except TypeError:
         dtype = np.dtype(object)
-    if not (jnp.issubdtype(dtype, jnp.number) or dtype == bool):
+    if not (jnp.issubdtype(dtype, jnp.number) or dtype.kind == "b"):
         raise TypeError(f"{option}={value!r} is not a numeric dtype. Use np.float32, say.")
     return dtype

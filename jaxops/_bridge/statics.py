@@ -1,6 +1,6 @@
 """The static parameters of one call."""
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ class Statics(Mapping[str, Any]):
         """Whether a cache may hold these without keeping any object of the user's alive."""
         self._key = tuple([(name, self._key_of(name, value)) for name, value in values.items()])
 
-    def _key_of(self, name: str, value: Any) -> Hashable:
+    def _key_of(self, name: str, value: Any) -> object:
         if isinstance(value, _PLAIN):
             return type(value), value
         if isinstance(value, float | complex | np.number | np.bool_):

@@ -61,7 +61,7 @@ class Turns:
         return in_pool
 
     def _free_lock(self, outer: tuple[int, ...]) -> Any:
-        """The op's first lock that no enclosing call holds: nested calls take turns of their own."""
+        """The op's first lock that no enclosing call holds: nested calls take their own turns."""
         depth = 0
         while id(lock := self._locks.setdefault(depth, threading.RLock())) in outer:
             depth += 1

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.interpreters import mlir
 
 from jaxops._bridge import host, sharding
 from jaxops._bridge.call import Call
@@ -66,7 +65,7 @@ def _unpack(x: Any, shape: Shape, spec: Spec) -> Any:
     return x if x.dtype == spec.dtype else x.view(spec.dtype).reshape(shape)
 
 
-def lower_through_buffers(ctx: mlir.LoweringRuleContext, call: Call, *operands: Any) -> Any:
+def lower_through_buffers(ctx: Any, call: Call, *operands: Any) -> Any:
     """The CPU's transport, which reads and writes XLA's buffers where they are."""
     run = host.runner(call, [aval.shape for aval in ctx.avals_in])
 

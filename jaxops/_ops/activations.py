@@ -262,7 +262,7 @@ def _leaky(name: str, x: ArrayLike, key: str, negative_slope: ArrayLike) -> Arra
 
 @compiled()
 def leaky_relu(x: ArrayLike, negative_slope: ArrayLike = 0.01) -> Array:
-    """`x` above 0, else `negative_slope * x`. The slope at 0 is `negative_slope`. Saves the input."""
+    """`x` above 0, else `negative_slope * x`. The slope at 0 is the latter's. Saves the input."""
     return _leaky("leaky_relu", x, "negative_slope", negative_slope)
 
 

@@ -16,7 +16,7 @@ from jaxops._ops.arrays import compiled, convert, sum_to
 
 @compiled("size_average")
 def abs_criterion(input: ArrayLike, target: ArrayLike, *, size_average: bool = True) -> Array:
-    """The mean of `|input - target|`, or without `size_average` the sum. The slope at a tie is 0."""
+    """The mean of `|input - target|`, or without `size_average` the sum. A tie has slope 0."""
     return _criterion("abs_criterion", input, target, size_average, jnp.abs, jnp.sign)
 
 

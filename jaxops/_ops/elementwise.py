@@ -55,7 +55,8 @@ def activation(
     def backward(saved: Any, grad: Array) -> list[Array | None]:
         kept, arguments, wanted = saved
         kept, grad = widen(kept), widen(grad)
-        gradients = [_times(grad, kept if saves == "slope" else slope(kept, *arguments))]
+        slopes = kept if saves == "slope" else slope(kept, *arguments)
+        gradients: list[Array | None] = [_times(grad, slopes)]
         for partial, want in zip(partials, wanted, strict=True):
             gradients.append(None if want is None else _times(grad, partial(kept, *arguments)))
         return [

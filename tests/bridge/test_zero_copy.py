@@ -92,6 +92,6 @@ def test_no_traceback_holds_a_view(zero_copy, custom_op):
             errors.extend([first, ValueError("second")])
             raise errors[-1] from first
 
-    with pytest.raises(jax.errors.JaxRuntimeError, match="(?s)first.*second"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?s)first.*second"):
         jax.jit(jax.vmap(custom_op(fail, zero_copy=zero_copy)))(normal(2, 3)).block_until_ready()
     assert [error.__traceback__ for error in errors] == [None, None]

@@ -26,7 +26,7 @@ class Mp:
 
 
 class Np:
-    """The same in float64, which is exact enough for half precision, and quick enough for all of it."""
+    """The same in float64, exact enough for half precision and quick enough for all of it."""
 
     exp, expm1, log1p, tanh, sqrt = np.exp, np.expm1, np.log1p, np.tanh, np.sqrt
     number, where, cdf = float, np.where, scipy.special.ndtr

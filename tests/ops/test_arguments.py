@@ -11,7 +11,21 @@ from support import assert_close, assert_same_function, normal, value_and_grads
 
 import jaxops
 
-UNARY = "relu relu6 abs sqrt exp tanh sigmoid log_sigmoid softplus softsign selu silu mish".split()
+UNARY = [
+    "relu",
+    "relu6",
+    "abs",
+    "sqrt",
+    "exp",
+    "tanh",
+    "sigmoid",
+    "log_sigmoid",
+    "softplus",
+    "softsign",
+    "selu",
+    "silu",
+    "mish",
+]
 UNARY += ["hard_swish", "leaky_relu", "elu", "gelu", "hard_sigmoid"]
 
 

@@ -1,4 +1,4 @@
-"""Results recorded from MXNet 1.9.1, PaddlePaddle 3.3.1 and BigDL 2.4.0; each case names its source.
+"""Results recorded from MXNet 1.9.1, PaddlePaddle 3.3.1 and BigDL 2.4.0; each names its source.
 
 The frameworks' numbers stand as they were given, so the elements where they are wrong, or disagree
 with each other, are left out below.

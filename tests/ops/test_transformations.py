@@ -43,7 +43,19 @@ def padding(mode, widths=((0, 0), (1, 2), (5, 1))):
     return Row(lambda x: jaxops.pad(x, widths, mode), lambda x: jnp.pad(x, widths, mode))
 
 
-IN_NN = "relu relu6 sigmoid log_sigmoid softplus selu silu mish hard_swish gelu tanh".split()
+IN_NN = [
+    "relu",
+    "relu6",
+    "sigmoid",
+    "log_sigmoid",
+    "softplus",
+    "selu",
+    "silu",
+    "mish",
+    "hard_swish",
+    "gelu",
+    "tanh",
+]
 TABLE = {name: Row(getattr(jaxops, name), getattr(jax.nn, name)) for name in IN_NN} | {
     "abs": Row(jaxops.abs, jnp.abs),
     "exp": Row(jaxops.exp, jnp.exp),

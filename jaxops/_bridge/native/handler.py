@@ -92,7 +92,7 @@ def _compile(call: Call, source: Source) -> tuple[str, Any]:
         )(scope["run"])
     except NumbaError as error:
         return f"code that does not compile natively:\n{error}", None
-    if call.rule.fn.targetoptions.get("parallel") and numba.threading_layer() == "workqueue":
+    if scope["fn"].targetoptions.get("parallel") and numba.threading_layer() == "workqueue":
         return "parallel=True on Numba's workqueue, which aborts if two threads enter it", None
     handler = numba.cfunc("int64(int64)")(scope["handler"])
     name = f"jaxops_numba_{next(_serials)}"
@@ -107,12 +107,12 @@ def _word(address: int) -> int:
 def _array(buffers: int, index: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     data = _word(_word(buffers + 8 * index) + frame.BUFFER_DATA)
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(data)
-    return np.frombuffer(memory, dtype).reshape(shape)
+    return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 def _rerun(call_frame: int, header_index: int) -> int:
-    """Run a failed call again on the host, where the exception and the checks can be put in words."""
+    """Run a failed call again on the host, where its failure can be put in words."""
     operands, results = (
         _word(call_frame + at) for at in (frame.FRAME_OPERANDS, frame.FRAME_RESULTS)
     )

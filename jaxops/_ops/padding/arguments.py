@@ -48,7 +48,8 @@ def read_widths(pad_width: Any, shape: tuple[int, ...], mode: str) -> Widths:
     for axis, (size, (before, after)) in enumerate(zip(shape, widths, strict=True)):
         if min(before, after) < 0 and size + before + after < 0:
             raise ValueError(
-                f"pad: `pad_width` {(before, after)} crops more than axis {axis} has, which is {size}."
+                f"pad: `pad_width` {(before, after)} crops more than axis {axis} has, "
+                f"which is {size}."
             )
         if mode != "constant" and size == 0 and max(before, after) > 0:
             raise ValueError(
@@ -70,19 +71,20 @@ def _from_axes(pad_width: Mapping[Any, Any], ndim: int) -> list[Any]:
 
 
 def read_fill(constant_values: Any, dtype: Any, ndim: int) -> Any:
-    """The fill, in `dtype`, with one row or one for each axis, and one column or one for each side."""
+    """The fill in `dtype`, as a table that broadcasts to a (before, after) row for each axis."""
     if type(constant_values) in (int, float) and constant_values:
         return _scalar_fill(constant_values, dtype)
     leaves, tree = jax.tree.flatten(constant_values)
     if not leaves:
         raise TypeError(f"pad: `constant_values` is {constant_values!r}. Pass numbers.")
-    cast = tree.unflatten([_cast(leaf, dtype) for leaf in leaves])
+    cast = jax.tree.unflatten(tree, [_cast(leaf, dtype) for leaf in leaves])
     is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
     try:
         values = (jnp if is_traced else np).asarray(cast)
     except (TypeError, ValueError):
         raise ValueError(
-            f"pad: `constant_values` is {constant_values!r}. Pass a (before, after) pair for each axis."
+            f"pad: `constant_values` is {constant_values!r}. "
+            "Pass a (before, after) pair for each axis."
         ) from None
     return _pairs("constant_values", values, ndim)
 

@@ -15,7 +15,8 @@ from jax.interpreters import ad, batching, mlir
 from jaxops._ops.padding import cpu, portable
 from jaxops._ops.padding.arguments import Widths
 
-Formulation = Callable[[Array, Widths, str], Array]
+Formulation = Callable[..., Array]
+"""Takes an array, `widths` and `mode`."""
 
 
 def extend(x: Array, widths: Widths, mode: str) -> Array:
@@ -32,7 +33,9 @@ def _primitive(
     primitive = core.Primitive(name)
 
     def result_type(x: Any, *, widths: Widths, mode: str) -> Any:
-        return x.update(shape=tuple(n + sign * sum(w) for n, w in zip(x.shape, widths, strict=True)))
+        return x.update(
+            shape=tuple(n + sign * sum(w) for n, w in zip(x.shape, widths, strict=True))
+        )
 
     def batch(operands: Any, dims: Any, *, widths: Widths, mode: str) -> tuple[Array, int]:
         (x,), (dim,) = operands, dims

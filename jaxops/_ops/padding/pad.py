@@ -13,6 +13,7 @@ from jaxops._autodiff import differentiable
 from jaxops._ops import arrays
 from jaxops._ops.padding import borders
 from jaxops._ops.padding.arguments import Widths, read_fill, read_widths
+from jaxops._ops.padding.strips import span
 
 
 def pad(
@@ -69,7 +70,7 @@ def _pad_whole_axes(x: Array, fill: Array | None, widths: Widths, mode: str) -> 
     cropped = [(min(before, 0), min(after, 0), 0) for before, after in widths]
     restored = [(-before, -after, 0) for before, after, _ in cropped]
     fills = () if fill is None else (fill,)
-    fill_shape = jnp.shape(fill) if fills else None
+    fill_shape = None if fill is None else fill.shape
 
     def value(x: Array, *fill: Array) -> Array:
         y = _fill(x, grown, *fill) if mode == "constant" else borders.extend(x, grown, mode)
@@ -119,12 +120,11 @@ def _fill_gradient(grad: Array, widths: Widths, shape: Any) -> Array:
     rows = []
     for axis, (before, after) in reversed(list(enumerate(widths))):
         end = grad.shape[axis] - after
-        strips = (
-            [lax.slice_in_dim(grad, *span, axis=axis) for span in ((0, before), (end, None))]
-            if before or after
-            else []
-        )
-        rows.append(jnp.stack([jnp.sum(s) for s in strips]) if strips else jnp.zeros(2, grad.dtype))
-        grad = lax.slice_in_dim(grad, before, end, axis=axis)
+        if before or after:
+            sides = span(grad, axis, 0, before), span(grad, axis, end, end + after)
+            rows.append(jnp.stack([jnp.sum(side) for side in sides]))
+            grad = span(grad, axis, before, end)
+        else:  # The axis may be sharded, and then it cannot be sliced.
+            rows.append(jnp.zeros(2, grad.dtype))
     table = jnp.stack(rows[::-1]) if rows else jnp.zeros((1, 2), grad.dtype)
     return jnp.sum(table, [i for i in (0, 1) if shape[i] == 1], keepdims=True).astype(dtype)
