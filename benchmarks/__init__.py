@@ -1,0 +1,1 @@
+"""jaxops beside its peers. Run `make bench`; docs/performance.md has the method."""
