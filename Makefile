@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 JAX ?= jax
-TEST_EXTRAS ?= test,test-torch
+TEST_EXTRAS ?= test,test-flax,test-torch
 
 # glibc otherwise returns large buffers to the system, and page faults swamp the kernels.
 STEADY_MALLOC = MALLOC_ARENA_MAX=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000

@@ -21,6 +21,7 @@ import jaxops
 
 NOISE = 0.1
 CHANNELS = (3, 24, 24, 3 + 2)  # The last layer gives a correction, and ties down and to the right.
+LAYOUT = ("NHWC", "HWIO", "NHWC")
 BATCH, PATCH = 4, 32
 LARGEST_SIDE = 640
 
@@ -51,22 +52,19 @@ def denoise(layers, noisy):
     x = (noisy - 0.5) * 4
     for i, (kernel, bias) in enumerate(layers):
         x = jaxops.pad(jaxops.relu(x) if i else x, {1: 1, 2: 1}, "reflect")
-        x = jax.lax.conv_general_dilated(
-            x, kernel, (1, 1), "VALID", None, None, ("NHWC", "HWIO", "NHWC")
-        )
+        x = jax.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=LAYOUT)
         x = jaxops.add(x, bias)
-    return smooth(noisy + x[..., :3] / 4, jaxops.softplus(x[..., 3:]))
+    return smooth(noisy + x[..., :3] / 8, jaxops.softplus(x[..., 3:]))
+
+
+def new_layer(inputs, outputs, rng):
+    scale = 0 if outputs == CHANNELS[-1] else (9 * inputs) ** -0.5  # So it starts as a plain blur.
+    return jnp.asarray(rng.normal(0, scale, (3, 3, inputs, outputs))), jnp.zeros(outputs)
 
 
 def train(photographs, steps, rng):
-    layers = [
-        (
-            jnp.asarray(rng.normal(0, (9 * inputs) ** -0.5, (3, 3, inputs, outputs))),
-            jnp.zeros(outputs),
-        )
-        for inputs, outputs in itertools.pairwise(CHANNELS)
-    ]
-    optimizer = optax.adam(optax.cosine_decay_schedule(8e-3, steps))
+    layers = [new_layer(*sizes, rng) for sizes in itertools.pairwise(CHANNELS)]
+    optimizer = optax.adam(optax.cosine_decay_schedule(3e-3, steps))
 
     @jax.jit
     def step(layers, state, noisy, clean):
@@ -88,7 +86,8 @@ def train(photographs, steps, rng):
 def random_patch(photographs, rng):
     photograph = photographs[rng.integers(len(photographs))]
     top, left = rng.integers(np.array(photograph.shape[:2]) - PATCH)
-    return photograph[top : top + PATCH, left : left + PATCH]
+    patch = photograph[top : top + PATCH, left : left + PATCH, rng.permutation(3)]
+    return np.rot90(patch, rng.integers(4))
 
 
 def add_noise(clean, rng):
@@ -114,7 +113,7 @@ def main():
     parser.add_argument(
         "--image", type=read_picture, help=f"a picture to test on, shrunk to {LARGEST_SIDE} pixels"
     )
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=int, default=3000)
     parser.add_argument("--output", default="denoised.png")
     options = parser.parse_args()
 

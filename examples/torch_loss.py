@@ -54,3 +54,4 @@ for count in range(201):
 
 recovered = jnp.mean((logits > 0) == (target > 0))
 print(f"{recovered:.1%} of the target's pixels recovered")
+assert recovered > 0.99

@@ -35,9 +35,8 @@ def differentiable(
 
     reverse_only = jax.custom_vjp(value)
     reverse_only.defvjp(forward, lambda saved, g: tuple(backward(saved, g)), symbolic_zeros=True)
-    op = jax.custom_jvp(
-        value
-    )  # JAX can transpose `value`, where it is linear, but not a custom_vjp.
+    # JAX can transpose `value`, where it is linear, but not a custom_vjp.
+    op = jax.custom_jvp(value)
     op.defjvp(functools.partial(_jvp, reverse_only, op if is_linear else None), symbolic_zeros=True)
     return lambda *inputs: op(*vary_alike(inputs))
 

@@ -1,8 +1,9 @@
-"""MXNet's type codes."""
+"""Element types: MXNet's codes for them, and what several modules ask of one."""
 
 import enum
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -53,3 +54,13 @@ class DType(enum.IntEnum):
     @classmethod
     def _missing_(cls, value: object) -> "DType":
         return cls.UNKNOWN
+
+
+def is_key(dtype: Any) -> bool:
+    return not isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def in_double(x: Any) -> np.ndarray:
+    """A copy on the host, in float64 or complex128."""
+    x = np.asarray(x)
+    return x.astype(complex if x.dtype.kind == "c" else float)

@@ -1,6 +1,5 @@
 """Checks for differentiable functions, custom ops or not."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._bridge.derivatives import MissingRuleError
+from jaxops._differences import Differences
+from jaxops._dtype import in_double, is_key
 from jaxops._linear import replaced
 
 try:
@@ -20,7 +21,8 @@ __all__ = ["check_op"]
 
 _ELEMENTS = 24
 """How many elements of each input are differenced one at a time."""
-_STEPS = 10
+_DATA = np.ndarray | np.generic | float | complex
+"""A Python integer may be an axis, so it stays as it is."""
 
 
 def check_op(op: Callable[..., Any], /, *args: Any, **params: Any) -> None:
@@ -32,16 +34,17 @@ def check_op(op: Callable[..., Any], /, *args: Any, **params: Any) -> None:
     differenced one by one, and the rest together.
     """
     paths, tree = jax.tree.flatten_with_path(args)
-    leaves = [jnp.asarray(leaf) for _, leaf in paths]
-    smooth = [i for i, leaf in enumerate(leaves) if _is_smooth(leaf)]
+    leaves = [jnp.asarray(x) if isinstance(x, _DATA) else x for _, x in paths]
+    arrays = [i for i, x in enumerate(leaves) if isinstance(x, jax.Array) and not is_key(x.dtype)]
+    varied = [i for i in arrays if _is_smooth(leaves[i])] or arrays
 
     def flat(*values: Any) -> list[jax.Array]:
-        return jax.tree.leaves(
-            op(*jax.tree.unflatten(tree, replaced(leaves, smooth, values)), **params)
-        )
+        results = op(*jax.tree.unflatten(tree, replaced(leaves, varied, values)), **params)
+        results = map(jnp.asarray, jax.tree.leaves(results))
+        return [jax.random.key_data(y) if is_key(y.dtype) else y for y in results]
 
-    labels = [f"input {paths[i][0][0].idx}{jax.tree_util.keystr(paths[i][0][1:])}" for i in smooth]
-    _Checker(flat, [leaves[i] for i in smooth], labels).run()
+    labels = [f"input {paths[i][0][0].idx}{jax.tree_util.keystr(paths[i][0][1:])}" for i in varied]
+    _Checker(flat, [leaves[i] for i in varied], labels).run()
 
 
 class _Checker:
@@ -51,8 +54,10 @@ class _Checker:
         self.outputs = fn(*inputs)
         self.results = [f"result {i}" for i in range(len(self.outputs))]
         self.gradient_labels = [f"the gradient of {label}" for label in labels]
+        self.floors: dict[str, float] = {}
+        """For each gradient's label, the error that rounding excuses where it is near zero."""
         self.smooth = [i for i, y in enumerate(self.outputs) if _is_smooth(y)]
-        arrays = [*inputs, *(self.outputs[i] for i in self.smooth)]
+        arrays = list(filter(_is_smooth, [*inputs, *self.outputs]))
         self.eps = max([float(jnp.finfo(x.dtype).eps) for x in arrays], default=0.0)
 
     def run(self) -> None:
@@ -63,10 +68,15 @@ class _Checker:
         if not self.inputs:
             return
         self.check_vmap(compiled, self.results)
-        if not self.smooth:
+        if not self.smooth or not _is_smooth(self.inputs[0]):
             return
-        self.cotangents = [self.random_like(self.outputs[i]) for i in self.smooth]
+        results = [self.outputs[i] for i in self.smooth]
+        self.cotangents = [
+            np.where(np.isfinite(y), self.random_like(y), np.zeros_like(y)) for y in results
+        ]
         gradients, compiled = self.gradients(*self.inputs), jax.jit(self.gradients)
+        noise = self.noise(compiled, gradients)
+        self.floors = dict(zip(self.gradient_labels, noise, strict=True))
         self.check_differences(gradients)
         self.compare("repeatability", self.gradient_labels, self.gradients(*self.inputs), gradients)
         self.compare("eager against jit", self.gradient_labels, compiled(*self.inputs), gradients)
@@ -80,6 +90,17 @@ class _Checker:
     def gradients(self, *inputs: Any) -> Sequence[jax.Array]:
         return jax.vjp(self.smooth_outputs, *inputs)[1](self.cotangents)
 
+    def noise(self, compiled: Callable[..., Any], gradients: Sequence[Any]) -> list[float]:
+        """How far rounding may move each gradient, seen by nudging the inputs' last bits."""
+        moves = [0.0] * len(gradients)
+        for nudge in (-2, -1, 2, 3):
+            moved = compiled(*[_scaled(x, 1 + nudge * self.eps) for x in self.inputs])
+            gaps = [
+                np.abs(in_double(a) - in_double(b)) for a, b in zip(moved, gradients, strict=True)
+            ]
+            moves = list(map(max, moves, map(_largest, gaps)))
+        return [4 * move for move in moves]
+
     def random_like(self, x: Any) -> np.ndarray:
         """Uneven numbers, none near zero, so that every element counts."""
         parts = self.rng.uniform(0.5, 1.5, (2, *x.shape)) * self.rng.choice([-1, 1], (2, *x.shape))
@@ -92,16 +113,16 @@ class _Checker:
             raise AssertionError(f"check_op: {check} failed: {error}") from None
         for label, a, e in zip(labels, actual, expected, strict=True):
             tolerance = min(200 * self.eps, 0.05) if _is_smooth(e) else 0.0
-            a, e = (_wide(a), _wide(e)) if _is_smooth(e) else (np.asarray(a), np.asarray(e))
-            size = np.abs(_wide(e))
-            _assert_near(
-                check, label, a, e, tolerance * np.max(size, initial=0, where=np.isfinite(size))
-            )
+            a, e = (in_double(a), in_double(e)) if _is_smooth(e) else (np.asarray(a), np.asarray(e))
+            allowed = tolerance * _largest(in_double(e)) + self.floors.get(label, 0)
+            _assert_near(check, label, a, e, allowed)
 
     def check_vmap(self, fn: Callable[..., Any], labels: Sequence[str]) -> None:
         # Scaling a whole array keeps its signs, symmetry and definiteness: what a domain needs.
-        scales = (1, 0.95, 0.89)
-        rows = [[np.asarray(_wide(x) * s, x.dtype) for x in self.inputs] for s in scales]
+        rows = [
+            [_scaled(x, scale) if _is_smooth(x) else np.roll(x, shift) for x in self.inputs]
+            for shift, scale in enumerate((1, 0.95, 0.89))
+        ]
         count = len(self.inputs)
         for mapped in dict.fromkeys([tuple(range(count)), (0,), (count - 1,)]):
             calls = [replaced(self.inputs, mapped, [row[i] for i in mapped]) for row in rows]
@@ -126,7 +147,7 @@ class _Checker:
                 return self.smooth_outputs(*replaced(self.inputs, [i], [x]))
 
             push = jax.jit(lambda t, x=x: jax.jvp(in_one, (x,), (t,))[1])
-            actual, expected = np.zeros(x.shape, _wide(x).dtype), _wide(gradients[i])
+            actual, expected = np.zeros(x.shape, in_double(x).dtype), in_double(gradients[i])
             slack = np.full(x.shape, np.inf)
             for index, direction in self.directions(x):
                 try:
@@ -138,11 +159,12 @@ class _Checker:
                     raise
                 terms = np.concatenate(
                     [
-                        (_wide(c) * _wide(t)).ravel() / -2
+                        (in_double(c) * in_double(t)).ravel() / -2
                         for c, t in zip(self.cotangents, tangents, strict=True)
                     ]
                 )
                 allowed = min(200 * self.eps, 0.05) * (np.abs(terms).sum() + np.abs(expected).max())
+                allowed += self.floors[self.gradient_labels[i]] * np.abs(direction).sum()
                 if index is None:
                     wanted = (expected * direction).sum().real
                     _assert_near(
@@ -163,113 +185,50 @@ class _Checker:
         for flat in self.rng.permutation(x.size)[:_ELEMENTS]:
             index = np.unravel_index(flat, x.shape)
             for unit in (1, 1j) if jnp.iscomplexobj(x) else (1,):
-                found.append((index, np.zeros(x.shape, _wide(x).dtype)))
+                found.append((index, np.zeros(x.shape, in_double(x).dtype)))
                 found[-1][1][index] = unit
-        return found + ([(None, _wide(self.random_like(x)))] if x.size > _ELEMENTS else [])
+        return found + ([(None, in_double(self.random_like(x)))] if x.size > _ELEMENTS else [])
 
     def check_differences(self, gradients: Sequence[Any]) -> None:
         check = "gradient against finite differences"
+        differences = Differences(self.smooth_outputs, self.inputs, self.cotangents, self.eps)
+        # What rounding alone may do to a right gradient: far less than the faults to be caught.
+        rounding = min(max(1e-6, 1000 * self.eps), 8 * self.eps**0.5, 0.05)
         for i, (x, label) in enumerate(zip(self.inputs, self.gradient_labels, strict=True)):
-            gradient = _wide(gradients[i])
+            gradient = in_double(gradients[i])
             estimate, slack = np.zeros_like(gradient), np.full(x.shape, np.inf)
-            # What rounding alone may do to a right gradient: far less than the faults to be caught.
-            rounding = min(max(1e-6, 1000 * self.eps), 8 * self.eps**0.5, 0.05)
-            floor = rounding * np.max(np.abs(gradient), initial=0, where=np.isfinite(gradient))
+            shared = rounding * _largest(gradient) / 32 + self.floors[label]
             for index, direction in self.directions(x):
-                slope, doubt = self.slope(i, direction)
-                if index is None:
-                    allowed = doubt + rounding * np.linalg.norm(gradient) * 4
-                    _assert_near(
-                        check,
-                        f"{label} along a random direction",
-                        (gradient * direction).sum().real,
-                        slope,
-                        allowed,
+                direction = np.where(np.isfinite(in_double(x)), direction, 0)  # As in a mask.
+                if not direction.any():
+                    continue
+                slope, doubt = differences.slope(i, direction)
+                if np.isnan(slope):
+                    raise AssertionError(
+                        f"check_op: {check} failed for {label}: the function is not finite on both "
+                        f"sides of element {tuple(map(int, index or ()))}. Choose another point."
                     )
+                if index is None:
+                    allowed = doubt + 4 * rounding * np.linalg.norm(gradient) + shared * x.size**0.5
+                    along = f"{label} along a random direction"
+                    _assert_near(check, along, (gradient * direction).sum().real, slope, allowed)
                 else:
                     estimate[index] += slope * direction[index].conjugate()
-                    slack[index] = floor + doubt + (slack[index] if direction[index] == 1j else 0)
+                    earlier = slack[index] if direction[index] == 1j else 0
+                    slack[index] = earlier + shared + doubt + rounding * abs(slope)
             _assert_near(check, label, gradient, estimate, slack)
 
-    @functools.cached_property
-    def evaluate(self) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
-        """The outputs at float64 inputs, computed as precisely as the function allows."""
-        compiled = jax.jit(self.smooth_outputs)
 
-        def in_float64(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-            with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
-                return [np.asarray(y) for y in compiled(*inputs)]
+def _scaled(x: Any, scale: float) -> np.ndarray:
+    return np.asarray(in_double(x) * scale, x.dtype)
 
-        def as_given(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-            narrow = [
-                np.asarray(x, like.dtype) for x, like in zip(inputs, self.inputs, strict=True)
-            ]
-            return [np.asarray(y) for y in compiled(*narrow)]
 
-        try:
-            outputs = in_float64([_wide(x) for x in self.inputs])
-            narrowed = [
-                y.astype(self.outputs[i].dtype) for i, y in zip(self.smooth, outputs, strict=True)
-            ]
-            self.compare(
-                "float64",
-                self.results[: len(narrowed)],
-                narrowed,
-                self.smooth_outputs(*self.inputs),
-            )
-        except Exception:  # Code may insist on its dtype, or be another function in another one.
-            return as_given
-        return in_float64
-
-    def slope(self, position: int, direction: np.ndarray) -> tuple[float, float]:
-        """The derivative of the cotangent-weighted outputs along `direction`, and its uncertainty.
-
-        Central differences at falling steps are extrapolated in pairs. Large steps suffer from
-        curvature and small ones from rounding, so the best is where neighbours agree the most.
-        """
-        inputs = [_wide(x) for x in self.inputs]
-        x = inputs[position]
-        size = float(np.abs(x[direction != 0]).max())
-
-        def difference(step: float) -> tuple[float, float]:
-            ends = [
-                self.evaluate(replaced(inputs, [position], [x + s * direction]))
-                for s in (step, -step)
-            ]
-            change = noise = 0.0
-            for cotangent, high, low in zip(self.cotangents, *ends, strict=True):
-                moved = _wide(cotangent) * (_wide(high) - _wide(low))
-                change += moved.sum().real
-                noise += float(jnp.finfo(high.dtype).eps) * np.linalg.norm(_wide(high)[moved != 0])
-            return change / (2 * step), (noise if change else np.inf) / (2 * step)
-
-        steps = [max(size, 0.5) * 0.11 / 3**k for k in range(_STEPS)]
-        if 0 < size < 0.01:
-            steps += [size * 0.11 / 3**k for k in range(_STEPS) if size * 0.11 / 3**k < steps[-1]]
-        with np.errstate(all="ignore"):
-            slopes, noises = np.array([difference(step) for step in steps]).T
-            if (
-                not slopes[np.isfinite(slopes)][-4:].any()
-                and np.isinf(noises[-_STEPS // 2 :]).all()
-            ):
-                flat_from = np.flatnonzero(slopes != 0)
-                if not flat_from.size or flat_from[-1] < 3 or self.eps < 1e-10:
-                    return 0.0, 0.0
-            extrapolated = slopes[1:] + np.diff(slopes) / 8
-            gaps = np.abs(np.diff(extrapolated))
-            doubts = np.nan_to_num(
-                np.maximum(gaps[:-1], gaps[1:]) + noises[2:-1], nan=np.inf, posinf=np.inf
-            )
-        best = int(np.argmin(doubts))
-        return extrapolated[best + 1], 2 * doubts[best]
+def _largest(x: np.ndarray) -> float:
+    return float(np.max(np.abs(x), initial=0, where=np.isfinite(x)))
 
 
 def _is_smooth(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.inexact)
-
-
-def _wide(x: Any) -> np.ndarray:
-    return np.asarray(x).astype(complex if jnp.iscomplexobj(x) else float)
 
 
 def _assert_near(check: str, label: str, actual: Any, expected: Any, allowed: Any) -> None:
@@ -278,7 +237,7 @@ def _assert_near(check: str, label: str, actual: Any, expected: Any, allowed: An
         (actual == expected) | ((actual != actual) & (expected != expected)) | np.isposinf(allowed)
     )
     with np.errstate(invalid="ignore"):
-        error = np.nan_to_num(np.abs(_wide(actual) - _wide(expected)), nan=np.inf)
+        error = np.nan_to_num(np.abs(in_double(actual) - in_double(expected)), nan=np.inf)
     wrong = ~same & ((error > allowed) | (np.asarray(allowed) == 0))
     if wrong.any():
         worst = np.unravel_index(np.argmax(np.where(wrong, error, -1)), wrong.shape)

@@ -57,3 +57,10 @@ def make_mesh():
             return mesh
 
         yield make
+
+
+@pytest.fixture
+def default_promotion():
+    """JAX's own settings, for code that is written as a user would write it."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield

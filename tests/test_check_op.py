@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support import normal
 
+import jaxops
 from jaxops.testing import check_op
 
 DIFFERENCES = "gradient against finite differences failed for the gradient of input"
@@ -145,3 +146,48 @@ reverse_only.defvjp(lambda x: (2 * x, None), lambda _, grad: (2 * grad,))
 )
 def test_passes_plain_jax(fn, args):
     assert check_op(fn, *args) is None
+
+
+def strict_log(x):
+    if (x <= 0).any():
+        raise ValueError("outside the domain")
+    return np.log(x)
+
+
+@pytest.mark.parametrize(
+    ("fn", "args"),
+    [
+        (jnp.sin, (normal(4) + 1e4,)),
+        (jax.nn.relu, (np.float32([-1e-3, 0.02]),)),
+        (lambda x: jax.nn.softmax(x).sum(), (normal(5),)),
+        (jax.nn.log_softmax, (np.float32([0.3, -np.inf, 1]),)),
+        (jnp.pad, (normal(4), 1, "reflect")),
+        (jnp.sum, (normal(2, 3), 1)),
+        (lambda key, x: (jax.random.split(key), x * x), (jax.random.key(0), normal(2))),
+    ],
+)
+def test_awkward_but_right(fn, args):
+    check_op(fn, *args)
+
+
+def test_an_op_that_raises_outside_its_domain():
+    op = jaxops.custom_op(strict_log)
+    op.def_backward(lambda grad, x: grad / x)
+    check_op(op, np.float32([0.03, 1]))
+
+
+def test_a_point_where_nothing_can_be_checked():
+    with pytest.raises(AssertionError, match="not finite on both sides"):
+        check_op(jnp.log, -abs(normal(3)))
+
+
+def test_a_wrong_element_beside_a_far_larger_one():
+    op = jaxops.custom_op(lambda x: x**3)
+    op.def_backward(lambda grad, x: 3 * grad * x * x * [1, 1, 2])
+    with pytest.raises(AssertionError, match=rf"{DIFFERENCES}.*at \(2,\)"):
+        check_op(op, np.float32([100, 1, 0.5]))
+
+
+def test_an_integer_op_that_mixes_rows():
+    with pytest.raises(AssertionError, match="vmap over input 0"):
+        check_op(jaxops.custom_op(lambda x: x.cumsum(0), vectorized=True), np.arange(4))

@@ -604,3 +604,46 @@ def huge_buffer():
 def test_mistakes(mistake, message):
     with pytest.raises((TypeError, ValueError, OverflowError, RuntimeError), match=message):
         mistake(jaxops_torch)
+
+
+class Closures(nn.Module):
+    """It reaches itself through a lambda, and through a hook as a perceptual loss does."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.norm, self.seen = nn.Linear(3, 2), nn.BatchNorm1d(2), {}
+        self.layers = lambda x: self.norm(self.linear(x))
+        self.linear.register_forward_hook(lambda _, __, y: self.seen.update(features=y))
+
+    def forward(self, x):
+        return self.layers(x) * self.seen["features"]
+
+
+def test_lambdas_and_hooks_follow_the_copy(from_module, run):
+    module, x = Closures(), normal(4, 3)
+    apply, params, _ = from_module(module)
+    params = jax.tree.map(lambda p: p + 0.5, params)
+    actual = run(lambda p: value_and_grads(lambda p: apply(p, x, is_train=True)[0], p))(params)
+    assert module.norm.num_batches_tracked == 0
+    call = functools.partial(torch.func.functional_call, module, args=(tensor(x),))
+    assert_close(actual, torch_value_and_grads(call, params), tol=1e-4)
+
+
+def test_a_module_that_reaches_its_original_is_refused(from_module):
+    outside = []
+
+    class Leaky(nn.Linear):
+        def forward(self, x):
+            return x @ outside[0].weight
+
+    outside.append(Leaky(3, 3))
+    apply, params, _ = from_module(outside[0])
+    with pytest.raises(ValueError, match="a weight of the original module"):
+        apply(params, normal(2, 3))
+
+
+def test_a_tensor_cached_in_the_trial_run_is_explained(from_torch):
+    cache = {}
+    op = from_torch(lambda x: x + cache.setdefault("ones", torch.ones_like(x)))
+    with pytest.raises(TypeError, match="Pass `infer`"):
+        op(normal(3))

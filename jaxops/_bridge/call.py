@@ -3,9 +3,9 @@
 import dataclasses
 import difflib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from inspect import Parameter
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from jax.tree_util import PyTreeDef, treedef_tuple
 
@@ -15,6 +15,8 @@ from jaxops._bridge.parameters import Rule, unknown_name
 from jaxops._bridge.saved import TICKET_DTYPE, TICKET_SHAPE
 from jaxops._bridge.signature import Shape
 from jaxops._bridge.statics import Statics
+
+T = TypeVar("T")
 
 _TICKET = Spec(TICKET_SHAPE, TICKET_DTYPE, "the ticket")
 
@@ -62,6 +64,10 @@ class Call:
     @functools.cached_property
     def _hash(self) -> int:
         return hash(tuple(getattr(self, field.name) for field in dataclasses.fields(self)))
+
+    def cached(self, key: Hashable, build: Callable[..., T], *args: Any) -> T:
+        """`build(*args)`, remembered unless that would keep an object of the user's alive."""
+        return self.op.cached((self, key), build, *args) if self.statics.plain else build(*args)
 
     @property
     def where(self) -> str:
@@ -143,7 +149,7 @@ class Call:
             slots.update(dict.fromkeys(Slot("input", i) for i in range(len(self.layout.inputs))))
         return (*slots, *([Slot("ticket", 0)] if self.takes_ticket else []))
 
-    @property
+    @functools.cached_property
     def reads_ctx(self) -> bool:
         return self.rule.kind != "forward" and "ctx" in self.rule.provided
 
@@ -166,6 +172,11 @@ class Call:
             return self.wanted
         everything = self.rule.kind == "forward"
         return tuple(i for i, spec in enumerate(self.returned) if everything or spec.differentiable)
+
+    @functools.cached_property
+    def adds(self) -> tuple[bool, ...]:
+        """For each of those, whether it is a sum over some of the batch."""
+        return tuple(map(any, self.summed)) or (False,) * len(self.kept)
 
     @functools.cached_property
     def results(self) -> tuple[Spec, ...]:

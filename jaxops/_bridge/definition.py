@@ -20,6 +20,8 @@ class Definition:
         self.forward = self.interface.forward
         self.backward: Rule | None = None
         self.tangent: Rule | None = None
+        self.remedy: str | None = None
+        """What an adapter's users, who cannot add a rule, may do about a missing derivative."""
         self.turns = Turns(name, options.thread_safe, options.executor)
         self.store = Store(options.max_saved)
         self.handlers: dict[Hashable, tuple[str, Any]] = {}

@@ -13,6 +13,7 @@ from jax.interpreters import ad
 
 from jaxops._bridge import sharding
 from jaxops._bridge.call import Call, Slot
+from jaxops._bridge.eager import is_eager
 from jaxops._bridge.invoke import invoker, reader
 from jaxops._bridge.parameters import Rule
 from jaxops._bridge.primitive import host_call_p
@@ -33,7 +34,9 @@ class _Derivative:
     Both are functions of the arrays in `self.residuals`, and of the vectors.
     """
 
-    def __init__(self, forward: Call, avals: Sequence[ShapedArray], wanted: Sequence[int]) -> None:
+    def __init__(
+        self, forward: Call, avals: Sequence[ShapedArray], wanted: Sequence[int], saves: bool
+    ) -> None:
         op, layout = forward.op, forward.layout
         self._forward = Call(op, op.forward, layout, forward.statics, forward.looped)
         self._inputs = list(avals[: len(layout.inputs)])
@@ -44,17 +47,29 @@ class _Derivative:
         self.smooth = [i for i, spec in enumerate(layout.outputs) if spec.differentiable]
         self.output_types = [self._outputs[i].to_tangent_aval() for i in self.smooth]
 
+        self.input_types = [self._inputs[i].to_tangent_aval() for i in wanted]
+
         self._backward = self._call(op.backward) if op.backward else None
         self._is_traced = op.backward is not None and op.backward.traced
         unneeded = self.is_linear or self._is_traced
         self._tangent = None if unneeded or not op.tangent else self._call(op.tangent)
         calls = [call for call in (self._backward, self._tangent) if call]
-        self.needs_ticket = any(call.reads_ctx for call in calls)
         slots = [slot for call in calls for slot in call.slots if slot.role != "seed"]
         if self.is_linear:
             fixed = [Slot("input", i) for i in range(len(layout.inputs)) if i not in self._linear]
             slots = slots + fixed
         self.residuals = list(dict.fromkeys(slots))
+        self.saving = forward
+        """The forward call that leaves those."""
+        if saves and any(call.reads_ctx for call in calls):
+            self.residuals.append(_TICKET)
+            # An inner derivative may have asked for a ticket already.
+            all_wanted = tuple(sorted({*forward.wanted, *wanted}))
+            self.saving = dataclasses.replace(forward, gives_ticket=True, wanted=all_wanted)
+            # Even a pass that reads no ctx takes the ticket, to free what it names.
+            self._forward, self._backward, self._tangent = (
+                _taking_ticket(call) for call in (self._forward, self._backward, self._tangent)
+            )
 
     def _call(self, rule: Rule) -> Call:
         forward = self._forward
@@ -81,8 +96,6 @@ class _Derivative:
         return [seeds[slot.position] if slot.role == "seed" else known[slot] for slot in call.slots]
 
     def _cross(self, call: Call, known: Mapping[Slot, Any], seeds: Arrays) -> Arrays:
-        # Even a pass that reads no ctx takes the ticket, to free what it names.
-        call = dataclasses.replace(call, takes_ticket=_TICKET in known)
         return host_call_p(*self._operands(call, known, seeds), call=call)
 
     def push(self, residuals: Arrays, tangents: Arrays) -> Arrays:
@@ -101,11 +114,10 @@ class _Derivative:
     def pull(self, residuals: Arrays, cotangents: Arrays) -> Arrays:
         if self._backward is None:
             raise _missing(self._forward, "reverse mode (grad, vjp)", "def_backward")
-        if self._is_traced:
+        if self._is_traced or is_eager():
             return self._pull_directly(residuals, cotangents)
         # As a linear map, the host's backward pass can itself be differentiated and transposed.
-        types = [self._inputs[i].to_tangent_aval() for i in self._wanted]
-        return linear_map(self._pull_directly, self.push, residuals, cotangents, types)
+        return linear_map(self._pull_directly, self.push, residuals, cotangents, self.input_types)
 
     def _pull_directly(self, residuals: Arrays, cotangents: Arrays) -> Arrays:
         assert self._backward is not None
@@ -114,6 +126,11 @@ class _Derivative:
         if self._is_traced:
             return _trace_backward(self._backward, self._operands(self._backward, known, seeds))
         return self._cross(self._backward, known, seeds)
+
+
+def _taking_ticket(call: Any) -> Any:
+    is_on_host = call is not None and not call.rule.traced
+    return dataclasses.replace(call, takes_ticket=True) if is_on_host else call
 
 
 def _filled(avals: Sequence[ShapedArray], positions: Sequence[int], values: Arrays) -> list[Any]:
@@ -157,17 +174,19 @@ def _missing(call: Call, what: str, rule: str) -> MissingRuleError:
         "def_backward": f"call `{name}.def_numeric_gradient()`, or use stop_gradient on its inputs",
         "def_tangent": "write backward in JAX with `def_backward(traced=True)`, or set `linear`",
     }
-    return MissingRuleError(
-        f"custom op '{name}' has no rule for {what}. Add one with `@{name}.{rule}`, {others[rule]}."
-    )
+    remedy = call.op.remedy or f"Add one with `@{name}.{rule}`, {others[rule]}."
+    return MissingRuleError(f"custom op '{name}' has no rule for {what}. {remedy}")
 
 
 def _refuse_second_derivative(call: Call, *_: Arrays) -> NoReturn:
     name = call.op.name
+    remedy = call.op.remedy or (
+        f"Write backward in JAX, with `@{name}.def_backward(traced=True)`; it may call other "
+        "custom ops."
+    )
     raise MissingRuleError(
         f"custom op '{name}' has no second derivative: its {call.rule.kind} rule runs on the "
-        f"host. Write backward in JAX, with `@{name}.def_backward(traced=True)`; it may call other "
-        "custom ops."
+        f"host. {remedy}"
     )
 
 
@@ -186,20 +205,18 @@ def _jvp(operands: Arrays, tangents: Sequence[Any], *, call: Call, **_: Any) -> 
         refuse = functools.partial(_refuse_second_derivative, call)
         results = host_call_p(*operands, call=call)
         return results, linear_map(refuse, refuse, (), vectors, tangent_types(results))
-    derivative = _Derivative(call, [jax.typeof(x) for x in operands], wanted)
-    saving = call
-    if derivative.needs_ticket:  # An inner derivative may have asked for one already.
-        all_wanted = tuple(sorted({*call.wanted, *wanted}))
-        saving = dataclasses.replace(call, gives_ticket=True, wanted=all_wanted)
-    results = host_call_p(*operands, call=saving)
+    avals = tuple(map(jax.typeof, operands))
+    key = (avals, *wanted, call.op.backward, call.op.tangent, jax.sharding.get_abstract_mesh())
+    derivative = call.cached(key, _Derivative, call, avals, wanted, True)
+    results = host_call_p(*operands, call=derivative.saving)
 
     residuals = []
     for slot in derivative.residuals:
+        if slot == _TICKET:
+            residuals.append(results[-1])
+            continue
         value = (operands if slot.role == "input" else results)[slot.position]
         residuals.append(lax.stop_gradient(value) if derivative.is_constant_in(slot) else value)
-    if derivative.needs_ticket:
-        derivative.residuals.append(_TICKET)
-        residuals.append(results[-1])
     moved = linear_map(
         derivative.push, derivative.pull, residuals, vectors, derivative.output_types
     )
@@ -220,7 +237,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call, **_: Any) 
             "declare that with `linear=(...)`."
         )
     avals = [x.aval if ad.is_undefined_primal(x) else jax.typeof(x) for x in operands]
-    derivative = _Derivative(call, avals, wanted)
+    derivative = _Derivative(call, avals, wanted, saves=False)
     residuals = [
         derivative.zeros(slot) if derivative.is_constant_in(slot) else operands[slot.position]
         for slot in derivative.residuals

@@ -3,11 +3,11 @@
 All that shapes and options decide is settled when a runner is built, not each time it runs.
 """
 
+import contextlib
+import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import GeneratorType
 from typing import Any
 
 import jax
@@ -18,17 +18,21 @@ from jaxops._bridge.call import Call, Slot
 from jaxops._bridge.invoke import invoker, reader, returned_tree
 from jaxops._bridge.results import Expected
 from jaxops._bridge.signature import Shape
+from jaxops._linear import replaced
 
 Runner = Callable[..., None]
-"""Takes the operands, which it only reads, and then the results, which it fills."""
+"""Takes the operands, which it only reads, and then the results, which it fills.
+
+Each is a NumPy array, or a buffer whose `__array__()` is a view of it.
+"""
 
 
 def runner(call: Call, operand_shapes: Sequence[Shape]) -> Runner:
-    batch = _Batch(call, operand_shapes)
-    if batch.is_plain:
-        return call.op.turns.guard(call.rule.kind, batch.element.plain_runner())
+    batch, turns = _Batch(call, operand_shapes), call.op.turns
+    if batch.is_one_step:
+        return turns.guard(call.rule.kind, batch.element.step)
     run = lending.lend(call, batch.run) if call.op.options.zero_copy else batch.run
-    return run if call.op.turns.side_by_side else call.op.turns.guard(call.rule.kind, run)
+    return run if turns.side_by_side else turns.guard(call.rule.kind, run)
 
 
 def explain(call: Call, error: BaseException) -> None:
@@ -46,39 +50,45 @@ class _Element:
 
     def __init__(self, call: Call, seen: Shape) -> None:
         self._call, self._seen = call, seen
-        options = call.op.options
-        self.owners = [_owner(call, spec.dtype) for spec in call.operands[: len(call.passed)]]
-        self.writes = options.zero_copy and not call.rule.numeric
+        self.writes = call.op.options.zero_copy and not call.rule.numeric
         if call.rule.numeric:
-            self.invoke = numeric.differences(call, _Element(_forward(call), seen).evaluate)
+            invoke = numeric.differences(call, _Element(_forward(call), seen).evaluate)
         elif self.writes:
-            self.invoke = lending.writing(call, seen, invoker(call, seen))
+            invoke = lending.writing(call, seen, invoker(call, seen))
         else:
-            self.invoke = invoker(call, seen)
-        self.store = self._storer()
+            invoke = invoker(call, seen, functools.partial(_own_copy, call))
+        self.step = self._stepper(invoke)
+        """Takes the operands, then `ctx` if user code does, then the arrays for its results."""
 
-    def _storer(self) -> Callable[..., None]:
-        """A function that checks what user code returned, and puts it in the given arrays."""
+    def _stepper(self, invoke: Callable[..., Any]) -> Runner:
         call, read = self._call, reader(self._call)
         summed = call.summed or [()] * len(call.kept)
         puts = [self._putter(leaf, flags) for leaf, flags in zip(call.kept, summed, strict=True)]
+        first_target = len(call.passed) + ("ctx" in call.rule.provided)
 
-        def store(result: Any, *targets: np.ndarray) -> None:
+        def store(result: Any, arrays: Sequence[Any]) -> None:
             leaves = read(result)
-            for leaf, put, target in zip(call.kept, puts, targets, strict=True):
-                put(leaves[leaf], target)
+            for leaf, put, target in zip(call.kept, puts, arrays[first_target:], strict=True):
+                put(leaves[leaf], target.__array__())
 
-        if len(call.returned) > 1 or any(summed[0]) or not _is_bare(call):
-            return store
-        shape, dtype = (*self._seen, *call.results[0].shape), call.results[0].dtype
+        if self.writes and not any(call.adds):
+            return invoke
+        if len(call.returned) > 1 or any(call.adds) or not _is_bare(call):
+            return lambda *arrays: store(invoke(*arrays), arrays)
+        shape, dtype, ndarray = (
+            (*self._seen, *call.results[0].shape),
+            call.results[0].dtype,
+            np.ndarray,
+        )
 
-        def store_one(result: Any, target: np.ndarray) -> None:
-            if type(result) is np.ndarray and result.dtype is dtype and result.shape == shape:
-                target[...] = result
+        def step_to_one_result(*arrays: Any) -> None:
+            result = invoke(*arrays)
+            if type(result) is ndarray and result.dtype is dtype and result.shape == shape:
+                arrays[-1].__array__()[...] = result
             else:
-                store(result, target)
+                store(result, arrays)
 
-        return store_one
+        return step_to_one_result
 
     def _putter(self, leaf: int, summed: Sequence[bool]) -> Callable[[Any, np.ndarray], None]:
         expected = Expected(self._call, self._call.returned[leaf], self._seen)
@@ -97,26 +107,12 @@ class _Element:
 
         return put
 
-    def plain_runner(self) -> Runner:
-        """The whole of a call with no loop, ticket or loan: the commonest, so the shortest."""
-        invoke, store, owners = self.invoke, self.store, self.owners
-        count = len(owners)
-
-        def run(*arrays: np.ndarray) -> None:
-            store(invoke(*map(operator.call, owners, arrays)), *arrays[count:])
-
-        def run_with_ctx(*arrays: np.ndarray) -> None:
-            store(invoke(*map(operator.call, owners, arrays), saved.Context()), *arrays[count:])
-
-        return run_with_ctx if "ctx" in self._call.rule.provided else run
-
     def evaluate(self, inputs: Sequence[np.ndarray], ctx: Any = None) -> list[np.ndarray]:
         """Run a forward element into new arrays of the host's precision."""
         on_host = self._call.op.options.on_host
         outputs = [np.empty((*self._seen, *s.shape), on_host(s.dtype)) for s in self._call.results]
-        extras = [ctx or saved.Context()] if "ctx" in self._call.rule.provided else []
-        extras += [outputs] if self.writes else []
-        self.store(self.invoke(*map(operator.call, self.owners, inputs), *extras), *outputs)
+        contexts = [ctx or saved.Context()] if "ctx" in self._call.rule.provided else []
+        self.step(*map(lending.read_only, inputs), *contexts, *outputs)
         return outputs
 
 
@@ -128,24 +124,27 @@ class _Batch:
         batch = call.batch_shape(shapes)
         self._loop_axes = [axis for axis, loop in enumerate(call.looped) if loop]
         self._loop = tuple(batch[axis] for axis in self._loop_axes)
+        self._count = math.prod(self._loop)
         self._seen = self._without_loop(batch)
         self._is_empty = 0 in batch
         self._map = call.op.turns.mapper(call.rule.kind)
         self.element = _Element(call, self._seen)
-        self._summed = [any(flags) for flags in call.summed]
-        self.is_plain = not (
+        self._sums = [i for i, adds in enumerate(call.adds) if adds]
+        self._has_ctx = "ctx" in call.rule.provided
+        self.is_one_step = not (
             self._loop
             or self._is_empty
+            or self._sums
+            or self._has_ctx
             or call.takes_ticket
             or call.op.options.zero_copy
-            or any(self._summed)
-            or call.gives_ticket
-            or call.reads_ctx
         )
         if call.gives_ticket or call.reads_ctx:
             places = {slot: place for place, slot in enumerate(call.slots)}
             self._inputs = [places[Slot("input", i)] for i in range(len(call.layout.inputs))]
             self._input_shapes = tuple(self._without_loop(shapes[i]) for i in self._inputs)
+            sizes = zip(shapes, call.operands, strict=True)
+            self._input_bytes = sum(math.prod(shape) * x.dtype.itemsize for shape, x in sizes)
         if call.reads_ctx:
             self._forward = _Element(_forward(call), self._seen)
 
@@ -159,50 +158,68 @@ class _Batch:
             array = np.moveaxis(array, self._loop_axes, range(len(self._loop)))
         return _rows(array, self._loop)
 
-    def run(self, *arrays: np.ndarray) -> None:
-        call, element = self._call, self.element
+    def run(self, *buffers: Any) -> None:
+        call, arrays = self._call, [buffer.__array__() for buffer in buffers]
         operands, results = arrays[: len(call.operands)], arrays[len(call.operands) :]
         if self._is_empty:
             for result in results:
                 result[...] = 0
             return
-        targets = list(results[: len(call.kept)])
-        for i in itertools.compress(itertools.count(), self._summed):
-            targets[i] = np.zeros(
-                targets[i].shape, complex if targets[i].dtype.kind == "c" else float
+        passed, targets = operands[: len(call.passed)], results[: len(call.kept)]
+        for i in self._sums:
+            targets[i] = np.zeros_like(
+                targets[i], complex if targets[i].dtype.kind == "c" else float
             )
 
         found = call.op.store.take(operands[-1]) if call.takes_ticket else {}
-        columns: list[Iterable[Any]] = list(map(map, element.owners, map(self._rows, operands)))
-        contexts: list[saved.Context] = []
+        contexts: Any = ()
         if call.reads_ctx:
-            columns.append(self._recall(operands, found))
+            contexts = self._recall(operands, found)
+            if self._loop and len(set(contexts)) < self._count:  # As for a Jacobian's rows.
+                contexts = map(saved.duplicate, contexts)
         elif call.gives_ticket:
-            contexts = [saved.Context() for _ in range(math.prod(self._loop))]
-            columns.append(contexts)
-        elif "ctx" in call.rule.provided:
-            columns.append(saved.Context() for _ in range(math.prod(self._loop)))
-        if element.writes:
-            columns.append(zip(*map(self._rows, targets), strict=True))
+            contexts = [saved.Context() for _ in range(self._count)]
+        elif self._has_ctx:  # Nothing will read them, so each goes as soon as it is used.
+            contexts = (saved.Context() for _ in range(self._count))
 
-        returned = self._map(element.invoke, *columns) if columns else iter([element.invoke()])
-        try:
-            for _ in map(element.store, returned, *map(self._rows, targets)):
-                pass
-        finally:
-            if isinstance(returned, GeneratorType):
-                returned.close()  # Waits for the elements that a pool is still running.
+        if self._loop or call.op.turns.side_by_side:
+            columns = [
+                *map(self._rows, passed),
+                *[contexts] * self._has_ctx,
+                *map(self._rows, targets),
+            ]
+            self._run_rows(zip(*columns, strict=True))
+        else:
+            self.element.step(*passed, *contexts, *targets)
 
-        for i in itertools.compress(itertools.count(), self._summed):
+        for i in self._sums:
             results[i][...] = targets[i]
         if call.gives_ticket:
-            # Objects hide their size, so the inputs' stands in for it.
-            nbytes = max(sum(map(saved.freeze, contexts)), sum([x.nbytes for x in operands]))
+            # Some objects hide their size, so the inputs' stands in for it.
+            nbytes = max(sum(map(saved.freeze, contexts)), self._input_bytes)
             call.op.store.put(saved.Saved(contexts, self._input_shapes, nbytes), results[-1])
+
+    def _run_rows(self, rows: Iterable[Sequence[Any]]) -> None:
+        step = self.element.step
+        if not self._call.op.turns.side_by_side:
+            for row in rows:  # Not `map`, which would take user code's StopIteration for its end.
+                step(*row)
+            return
+
+        def step_apart(*row: Any) -> list[tuple[np.ndarray, np.ndarray]]:
+            """Leave sums to the caller, who adds them in order, for the same bits each run."""
+            places = [i - len(self._call.kept) for i in self._sums]
+            parts = [np.zeros_like(row[place]) for place in places]
+            step(*replaced(row, places, parts))
+            return [(row[place], part) for place, part in zip(places, parts, strict=True)]
+
+        with contextlib.closing(self._map(step_apart, rows)) as done:
+            for total, part in itertools.chain.from_iterable(done):
+                total += part
 
     def _recall(self, operands: Sequence[np.ndarray], found: Any) -> list[Any]:
         """Each element's `ctx`. Where one is gone, forward runs again, once for equal inputs."""
-        contexts: list[Any] = [None] * math.prod(self._loop)
+        contexts: list[Any] = [None] * self._count
         if found:
             tickets = self._rows(operands[-1])
             contexts = [saved.redeem(found, ticket, self._input_shapes) for ticket in tickets]
@@ -216,7 +233,7 @@ class _Batch:
         remade = dict(zip(missing, self._map(self._remake, missing.values()), strict=True))
         return [ctx or remade[origin] for origin, ctx in zip(origins, contexts, strict=True)]
 
-    def _remake(self, inputs: Sequence[np.ndarray]) -> saved.Context:
+    def _remake(self, *inputs: np.ndarray) -> saved.Context:
         ctx = saved.Context()
         self._forward.evaluate(inputs, ctx)
         saved.freeze(ctx)
@@ -232,18 +249,10 @@ def _is_bare(call: Call) -> bool:
     return jax.tree_util.treedef_is_leaf(returned_tree(call))
 
 
-def _owner(call: Call, dtype: np.dtype) -> Callable[[np.ndarray], np.ndarray]:
-    """How an operand becomes user code's own array, or its loan."""
-    if call.op.options.zero_copy and not call.rule.numeric:
-        return _read_only_view
-    host = call.op.options.on_host(dtype)
-    return np.ndarray.copy if host == dtype else lambda array: array.astype(host, "C")
-
-
-def _read_only_view(array: np.ndarray) -> np.ndarray:
-    view = array.view()
-    view.setflags(write=False)
-    return view
+def _own_copy(call: Call, dtype: np.dtype) -> str:
+    """The expression by which an operand becomes user code's own array."""
+    is_converted = call.op.options.on_host(dtype) != dtype
+    return "{}.__array__()" + (".astype({on_host}, 'C')" if is_converted else ".copy()")
 
 
 def _rows(array: np.ndarray, loop: Shape) -> Iterator[np.ndarray]:

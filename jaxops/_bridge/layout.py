@@ -16,6 +16,7 @@ from jax.tree_util import PyTreeDef
 from jaxops._bridge.options import Options
 from jaxops._bridge.parameters import Interface, parameters_of
 from jaxops._bridge.signature import Shape, Sizes, spread
+from jaxops._dtype import is_key
 
 
 class Spec(NamedTuple):
@@ -27,7 +28,7 @@ class Spec(NamedTuple):
 
     @property
     def differentiable(self) -> bool:
-        return jnp.issubdtype(self.dtype, jnp.inexact)
+        return self.dtype.kind in "fc" or jnp.issubdtype(self.dtype, jnp.inexact)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,10 +69,6 @@ def _paths(tree: PyTreeDef) -> list[str]:
     return [jax.tree_util.keystr(path) for path, _ in paths]
 
 
-def is_key(dtype: Any) -> bool:
-    return not isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jax.dtypes.prng_key)
-
-
 def plan_layout(
     interface: Interface,
     options: Options,
@@ -96,7 +93,7 @@ def plan_layout(
         structs = list(in_tree.unflatten(jax.ShapeDtypeStruct(s.shape, s.dtype) for s in inputs))
         for position in omitted:
             structs[position] = interface.inputs[position].default
-        results = _call_infer(options.infer, structs, statics)
+        results = call_infer(options.infer, structs, statics)
     elif options.signature:
         shapes = [sizes.resolve(core, statics) for core in options.signature.results]
         results = _with_dtypes(shapes, options, avals)
@@ -163,7 +160,7 @@ def _promoted(avals: Sequence[ShapedArray]) -> np.dtype:
         return jnp.result_type(*data or [float])
 
 
-def _call_infer(infer: Callable[..., Any], structs: Any, statics: Mapping[str, Any]) -> Any:
+def call_infer(infer: Callable[..., Any], structs: Any, statics: Mapping[str, Any]) -> Any:
     parameters = parameters_of(infer)
     if not any(p.kind is Parameter.VAR_KEYWORD for p in parameters):
         statics = {p.name: statics[p.name] for p in parameters if p.name in statics}

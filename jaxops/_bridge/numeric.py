@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxops._bridge.call import Call
 from jaxops._bridge.invoke import returned_tree
+from jaxops._dtype import in_double
 
 Evaluate = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
@@ -34,19 +35,26 @@ def differences(call: Call, evaluate: Evaluate) -> Callable[..., Any]:
                         _slope(evaluate, inputs, x, index, unit, relative, smooth),
                     )
 
-    def backward(*arrays: np.ndarray) -> Any:
-        seeds, inputs = arrays[: len(layout.outputs)], arrays[len(layout.outputs) :]
-        gradients = [np.zeros_like(_wide(x)) for x in inputs]
+    def operands(arrays: Sequence[Any]) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """The seeds, and inputs that may be changed."""
+        views = [array.__array__() for array in arrays[: len(call.passed)]]
+        own = [x.astype(call.op.options.on_host(x.dtype), "C") for x in views]
+        split = len(own) - len(layout.inputs)
+        return own[:split], own[split:]
+
+    def backward(*arrays: Any) -> Any:
+        seeds, inputs = operands(arrays)
+        gradients = [np.zeros_like(in_double(x)) for x in inputs]
         for leaf, index, unit, columns in slopes(inputs):
             change = sum(
-                (_wide(seeds[i]) * c).real.sum() for i, c in zip(smooth, columns, strict=True)
+                (in_double(seeds[i]) * c).real.sum() for i, c in zip(smooth, columns, strict=True)
             )
             gradients[leaf][index] += change * unit.conjugate()
         return tree.unflatten(gradients)
 
-    def tangent(*arrays: np.ndarray) -> Any:
-        seeds, inputs = arrays[: len(layout.inputs)], arrays[len(layout.inputs) :]
-        tangents = [_wide(np.zeros(spec.shape, spec.dtype)) for spec in layout.outputs]
+    def tangent(*arrays: Any) -> Any:
+        seeds, inputs = operands(arrays)
+        tangents = [in_double(np.zeros(spec.shape, spec.dtype)) for spec in layout.outputs]
         for leaf, index, unit, columns in slopes(inputs):
             for i, column in zip(smooth, columns, strict=True):
                 tangents[i] += column * (seeds[leaf][index].item() * unit.conjugate()).real
@@ -66,7 +74,8 @@ def _slope(
 ) -> list[np.ndarray]:
     centre = x[index].item()
 
-    def difference(step: float) -> list[np.ndarray]:
+    def difference(step: float) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each output's slope, and how much of it may be rounding."""
         ends, values = [], []
         for sign in (1, -1):
             x[index] = centre + sign * step * unit
@@ -74,19 +83,23 @@ def _slope(
             values.append(evaluate(inputs))
         x[index] = centre
         width = abs(ends[0] - ends[1])
-        return [(_wide(values[0][i]) - _wide(values[1][i])) / width for i in smooth]
+        highs, lows = ([in_double(outputs[i]) for i in smooth] for outputs in values)
+        return [
+            ((high - low) / width, relative**3 * abs(high) / width)
+            for high, low in zip(highs, lows, strict=True)
+        ]
+
+    def with_doubt(step: float) -> list[tuple[np.ndarray, np.ndarray]]:
+        pairs = zip(difference(step), difference(step * 0.37), strict=True)
+        return [(a, np.nan_to_num(abs(a - b) + noise, nan=np.inf)) for (a, noise), (b, _) in pairs]
 
     size = abs(centre)
-    step = relative * max(size, 1.0)
-    if not 0 < size < 0.1:
-        return difference(step)
-    # A small input may be small on the function's own scale (log at 1e-4), or only near zero (exp).
-    # A step in proportion is right for the first and noisy for the second, so it has to earn trust.
-    close, closer = difference(relative * size), difference(relative * size * 0.37)
-    pairs = zip(close, closer, strict=True)
-    agree = all(np.allclose(a, b, rtol=relative / 4, atol=0) for a, b in pairs)
-    return close if agree and any(a.any() for a in close) else difference(step)
-
-
-def _wide(x: np.ndarray) -> np.ndarray:
-    return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
+    if size == 0 or 0.1 < size < 10:
+        return [slope for slope, _ in difference(relative * max(size, 1.0))]
+    # The function's own scale may be the input's (log) or 1 (sin). A step in proportion to the
+    # input is right for the first and wrong for the second, so it has to earn trust.
+    scaled = with_doubt(relative * size)
+    if all((doubt <= relative / 8 * abs(slope)).all() for slope, doubt in scaled):
+        return [slope for slope, _ in scaled]
+    pairs = zip(scaled, with_doubt(max(relative, 4 * relative**3 * size)), strict=True)
+    return [np.where(a_doubt < b_doubt, a, b) for (a, a_doubt), (b, b_doubt) in pairs]

@@ -13,15 +13,19 @@ import jaxops._bridge.derivatives  # noqa: F401  (registers the primitive's deri
 from jaxops._bridge import sharding
 from jaxops._bridge.call import Call
 from jaxops._bridge.definition import Definition, naming
-from jaxops._bridge.layout import input_labels, is_key, plan_layout
+from jaxops._bridge.eager import EagerCall, is_eager
+from jaxops._bridge.layout import input_labels, plan_layout
 from jaxops._bridge.options import Options, parse_dtype
 from jaxops._bridge.parameters import Rule, parameters_of
 from jaxops._bridge.primitive import host_call_p
 from jaxops._bridge.signature import Signature
 from jaxops._bridge.statics import Statics
+from jaxops._dtype import is_key
 from jaxops._primitive import vary_alike
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_NO_STATICS = Statics({})
 
 
 class CustomOp:
@@ -30,8 +34,8 @@ class CustomOp:
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, fn, updated=())
         self.__name__ = _name_of(fn)
-        self._op = Definition(self.__name__, fn, options)
-        self.__signature__ = self._op.interface.signature
+        self._definition = Definition(self.__name__, fn, options)
+        self.__signature__ = self._definition.interface.signature
 
     def __repr__(self) -> str:
         return f"<custom op {self.__name__}{self.__signature__}>"
@@ -44,23 +48,24 @@ class CustomOp:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Apply the op. Positional arguments are arrays or pytrees, and keywords are static."""
-        op = self._op
+        op = self._definition
         try:
             inputs, omitted, values = op.interface.split(args, kwargs)
-            statics = Statics(values)
+            statics = Statics(values) if values else _NO_STATICS
             leaves, tree = jax.tree.flatten(inputs)
             avals = self._types(leaves, tree)
             if statics.plain:
-                key = (tree, avals, omitted, statics, jax.enable_x64.value)
-                call, is_ready = op.cached(key, self._plan, tree, avals, omitted, statics)
+                key = (tree, avals, omitted, statics.key, jax.enable_x64.value)
+                call, eager = op.cached(key, self._plan, tree, avals, omitted, statics)
             else:
-                call, is_ready = self._plan(tree, avals, omitted, statics)
+                call, eager = self._plan(tree, avals, omitted, statics)
         except (TypeError, ValueError):
             with naming(op.name):
                 raise
         layout = call.layout
-        if is_ready:
-            return layout.out_tree.unflatten(host_call_p(*leaves, call=call))
+        if eager is not None:
+            results = eager(leaves) if is_eager() else host_call_p(*leaves, call=call)
+            return layout.out_tree.unflatten(results)
 
         operands = []
         for leaf, aval, spec in zip(leaves, avals, layout.inputs, strict=True):
@@ -75,13 +80,16 @@ class CustomOp:
         return layout.out_tree.unflatten(results)
 
     def _types(self, leaves: Sequence[Any], tree: PyTreeDef) -> tuple[Any, ...]:
-        avals = []
+        try:
+            return tuple([leaf.aval for leaf in leaves])
+        except AttributeError:
+            avals = []
         for position, leaf in enumerate(leaves):
             try:
                 avals.append(jax.typeof(leaf))
             except TypeError:
                 raise TypeError(
-                    f"{input_labels(self._op.interface, tree)[position]} is a "
+                    f"{input_labels(self._definition.interface, tree)[position]} is a "
                     f"{type(leaf).__name__}, but positional arguments are numeric arrays or "
                     "pytrees of them. To pass it as it is, make the parameter keyword-only."
                 ) from None
@@ -89,9 +97,9 @@ class CustomOp:
 
     def _plan(
         self, tree: PyTreeDef, avals: Any, omitted: tuple[int, ...], statics: Statics
-    ) -> tuple[Call, bool]:
-        """The forward call, and whether the inputs are its operands as they stand."""
-        op = self._op
+    ) -> tuple[Call, EagerCall | None]:
+        """The forward call and, if the inputs are its operands as they stand, its eager form."""
+        op = self._definition
         layout = plan_layout(op.interface, op.options, tree, avals, omitted, statics)
         looped = (not op.options.vectorized,) * layout.batch_rank
         is_ready = all(
@@ -101,7 +109,8 @@ class CustomOp:
             and not is_key(aval.dtype)
             for aval, spec in zip(avals, layout.inputs, strict=True)
         )
-        return Call(op, op.forward, layout, statics, looped), is_ready
+        call, shapes = Call(op, op.forward, layout, statics, looped), [a.shape for a in avals]
+        return call, EagerCall(call, shapes, host_call_p) if is_ready else None
 
     @overload
     def def_backward(self, fn: F, /, *, traced: bool = False) -> F: ...
@@ -122,7 +131,7 @@ class CustomOp:
         if fn is None:
             return functools.partial(self.def_backward, traced=traced)
         with naming(self.__name__):
-            self._op.backward = self._op.interface.rule("backward", fn, traced)
+            self._definition.backward = self._definition.interface.rule("backward", fn, traced)
         return fn
 
     def def_tangent(self, fn: F, /) -> F:
@@ -132,7 +141,7 @@ class CustomOp:
         for `def_backward`. It returns the result's tangent.
         """
         with naming(self.__name__):
-            self._op.tangent = self._op.interface.rule("tangent", fn)
+            self._definition.tangent = self._definition.interface.rule("tangent", fn)
         return fn
 
     def def_numeric_gradient(self) -> "CustomOp":
@@ -145,7 +154,7 @@ class CustomOp:
         def rule(seeds: Any, *inputs: Any) -> None:
             """Only its parameters matter: the host builds the differences from forward."""
 
-        self._op.backward, self._op.tangent = (
+        self._definition.backward, self._definition.tangent = (
             Rule(kind, rule, parameters_of(rule), frozenset(), numeric=True)
             for kind in ("backward", "tangent")
         )

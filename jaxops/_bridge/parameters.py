@@ -74,6 +74,11 @@ class Interface:
         parameters = parameters_of(fn)
         names = {p.name for p in parameters if p.kind not in _VARIADIC}
         _check_out(names, zero_copy)
+        if "needs_grad" in names and "ctx" not in names:
+            raise TypeError(
+                "forward names `needs_grad`, which may decide only what it saves on `ctx`, never "
+                "its results. Remove it, or add `ctx`."
+            )
         provided = frozenset(names & {"ctx", "needs_grad", *(["out"] if zero_copy else [])})
         self.forward = Rule("forward", fn, parameters, provided)
         own = [p for p in parameters if p.name not in provided]
@@ -97,8 +102,12 @@ class Interface:
             bound = self.signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             hint = " `out` is passed only with zero_copy=True." if "'out'" in str(error) else ""
+            if self.input_names[:1] == ["self"]:
+                hint = " An op does not bind to an instance: write custom_op(instance.method)."
             raise TypeError(f"{error}. The op is called as {self.signature}.{hint}") from None
-        inputs = [bound.get(p.name, _default_input(p.default)) for p in self.inputs]
+        # Any other default stays with the function, exactly as it was written.
+        defaults = {p.name: p.default for p in self.inputs if isinstance(p.default, jax.Array)}
+        inputs = [bound.get(p.name, defaults.get(p.name)) for p in self.inputs]
         for parameter in self.inputs:
             statics.pop(parameter.name, None)
         omitted = [
@@ -174,8 +183,3 @@ def _check_out(names: set[str], zero_copy: bool) -> None:
             "with zero_copy=True, forward and rules write their results into `out`. "
             "Add a keyword-only parameter `out`."
         )
-
-
-def _default_input(default: Any) -> Any:
-    """A default that is data becomes an input. Any other stays with the function."""
-    return default if isinstance(default, float | complex | np.ndarray | jax.Array) else None

@@ -1,6 +1,5 @@
 """The primitive for one crossing to the host: how it runs, batches and lowers."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -12,47 +11,17 @@ import numpy as np
 from jax.interpreters import batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from jaxops._bridge import host, sharding, transports
+from jaxops._bridge import sharding, transports
 from jaxops._bridge.call import Call
-from jaxops._bridge.threads import enclosing
+from jaxops._bridge.eager import EagerCall
 from jaxops._primitive import Primitive, vary_alike
 
 host_call_p = Primitive("jaxops_host_call")
 
-# Far quicker than device_put. The results go to the device that the operands are on.
-_place = jax.jit(lambda results, operands: results, keep_unused=True)
-
 
 def _run_now(*operands: Any, call: Call, **_: Any) -> Sequence[jax.Array]:
-    """Outside jit, call the host directly: nothing to compile, and exceptions stay themselves."""
-    placed = [x for x in operands if isinstance(x, jax.Array)]
-    can_compile = not jax.config.jax_disable_jit  # type: ignore[attr-defined]
-    if can_compile and any(len(x.sharding.device_set) > 1 for x in placed):
-        return _program(call)(*operands)
-    if can_compile and any(call.looped) and call.rule.is_numba:  # For the native batch loop.
-        # After a failure, the direct call below raises the exception itself.
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
-            return jax.block_until_ready(_program(call)(*operands))
-
-    arrays = [
-        x if isinstance(x, jax.Array) else np.asarray(x, jax.typeof(x).dtype) for x in operands
-    ]
-    shapes = tuple([x.shape for x in arrays])
-    if call.statics.plain:
-        key = (call, shapes, enclosing.value)
-        run = call.op.cached(key, transports.allocating_runner, call, shapes)
-    else:
-        run = transports.allocating_runner(call, shapes)
-    try:
-        results = run(*arrays)
-    except Exception as error:
-        host.explain(call, error)
-        raise
-    return _place(results, placed[:1]) if can_compile else jax.device_put(results)
-
-
-def _program(call: Call) -> Any:
-    return call.op.cached((call, "program"), jax.jit, functools.partial(host_call_p, call=call))
+    shapes = tuple(map(np.shape, operands))
+    return call.cached(shapes, EagerCall, call, shapes, host_call_p)(operands)
 
 
 def _batch(axis: Any, operands: Any, dims: Any, *, call: Call, **_: Any) -> tuple[Any, Any]:
@@ -103,7 +72,9 @@ def _lower(ctx: Any, *operands: Any, call: Call, on_cpu: bool, **_: Any) -> Any:
         )
     # On an automatic mesh, only pure_callback runs once rather than once for each device.
     automatic = getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
-    if on_cpu and call.op.options.transport == "auto":
+    # XLA packs numbers that are narrower than a byte, and NumPy does not.
+    is_packed = any(jax.dtypes.itemsize_bits(x.dtype) < 8 for x in (*call.operands, *call.results))
+    if on_cpu and call.op.options.transport == "auto" and not is_packed:
         if call.rule.is_numba:
             from jaxops._bridge.native import handler  # Imports Numba.
 

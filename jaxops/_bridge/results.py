@@ -77,4 +77,6 @@ class Expected:
             return f"A vectorized op returns the full batch, {self._batch}, for shared inputs too."
         if self._kind == "forward":
             return "Return that shape, or declare the right one with `signature` or `infer`."
+        if self._kind == "tangent":
+            return "Return that shape. The first parameter is a tuple, even for one input."
         return "Return that shape; nothing is broadcast or summed."

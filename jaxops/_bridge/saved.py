@@ -25,6 +25,8 @@ DEFAULT_MAX_SAVED = 4096
 DEFAULT_MAX_BYTES = 256 << 20
 ALWAYS_KEPT = 16
 
+_MUTABLE = {list, dict, set, collections.deque, collections.OrderedDict, collections.defaultdict}
+
 
 class Context:
     """Holds, as attributes, whatever one forward call saves for its backward."""
@@ -53,17 +55,31 @@ def freeze(ctx: Context) -> int:
     return sum(sizes)
 
 
+def duplicate(ctx: Context) -> Context:
+    """A frozen `ctx` with containers of its own, which one backward call may use up."""
+    twin = Context()
+    vars(twin).update(vars(ctx))
+    freeze(twin)
+    return twin
+
+
 def _read_only(value: Any, sizes: list[int], depth: int) -> Any:
+    """`value` in new containers, with read-only views for arrays, whose sizes go in `sizes`."""
+    kind = type(value)
     if isinstance(value, np.ndarray):
         sizes.append(value.nbytes)
         value = value.view()  # The array itself may be in use elsewhere.
-        value.setflags(write=False)
-    elif depth and type(value) is dict:
-        value = {key: _read_only(item, sizes, depth - 1) for key, item in value.items()}
-    elif depth and type(value) in (tuple, list):
-        value = type(value)([_read_only(item, sizes, depth - 1) for item in value])
-    elif depth and isinstance(value, tuple) and hasattr(value, "_make"):
-        value = value._make([_read_only(item, sizes, depth - 1) for item in value])
+        value.setflags(False)
+    elif depth and kind in _MUTABLE:
+        value = value.copy()
+        if kind is not set:
+            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                value[key] = _read_only(item, sizes, depth - 1)
+    elif depth and (kind is tuple or (isinstance(value, tuple) and hasattr(value, "_make"))):
+        value = getattr(value, "_make", tuple)([_read_only(x, sizes, depth - 1) for x in value])
+    else:  # Such as a sparse matrix.
+        parts = list(getattr(value, "__dict__", {}).values())
+        sizes += [part.nbytes for part in parts if isinstance(part, np.ndarray)]
     return value
 
 

@@ -4,13 +4,15 @@ import collections
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
 
 logger = logging.getLogger("jaxops")
+
+Rows = Iterable[Sequence[Any]]
 
 # The locks and pools, by id, held by the user code that this thread is inside. XLA may run a nested
 # program's callbacks on any thread, so a thread-local could not tell them. JAX compiles a program
@@ -40,11 +42,11 @@ class Turns:
         inner = (*outer, *map(id, held))
         if outer and not self._thread_safe:
             lock = _NestedLock(lock, outer)
-        is_logging = logger.isEnabledFor
+        is_logging, debug = logger.isEnabledFor, logging.DEBUG
 
         def in_turn(*args: Any) -> Any:
             with lock, enclosing(inner):
-                if is_logging(logging.DEBUG):
+                if is_logging(debug):
                     thread = threading.current_thread().name
                     logger.debug("%s: %s pass on thread %s", name, kind, thread)
                 return fn(*args)
@@ -67,20 +69,19 @@ class Turns:
             depth += 1
         return lock
 
-    def mapper(self, kind: str) -> Callable[..., Iterator[Any]]:
-        """A `map` for a batch's elements, which runs them side by side where the op allows it."""
+    def mapper(self, kind: str) -> Callable[[Callable[..., Any], Rows], Generator[Any]]:
+        """A `starmap` for a batch's elements, which runs them side by side if the op allows it."""
         pool, outer = self._pool, enclosing.value
-        if pool is None or not self.side_by_side:
-            return map
 
-        def map_in_pool(fn: Callable[..., Any], *columns: Iterable[Any]) -> Iterator[Any]:
-            with enclosing(outer):
-                guarded = self.guard(kind, fn)
-            if _runs_here(pool, outer):
-                return map(guarded, *columns)
-            return _windowed_map(pool, guarded, zip(*columns, strict=True))
+        def starmap(fn: Callable[..., Any], rows: Rows) -> Generator[Any]:
+            if pool is not None and self.side_by_side:
+                with enclosing(outer):
+                    fn = self.guard(kind, fn)
+                if not _runs_here(pool, outer):
+                    return _windowed_map(pool, fn, rows)
+            return (fn(*row) for row in rows)
 
-        return map_in_pool
+        return starmap
 
 
 def _runs_here(pool: ThreadPoolExecutor, outer: tuple[int, ...]) -> bool:
@@ -97,9 +98,7 @@ def _runs_here(pool: ThreadPoolExecutor, outer: tuple[int, ...]) -> bool:
     return id(pool) in outer
 
 
-def _windowed_map(
-    pool: ThreadPoolExecutor, fn: Callable[..., Any], rows: Iterable[tuple[Any, ...]]
-) -> Iterator[Any]:
+def _windowed_map(pool: ThreadPoolExecutor, fn: Callable[..., Any], rows: Rows) -> Generator[Any]:
     # A worker holds its task a moment after it ends, so arrays travel in a box that gets emptied.
     def task(box: list[Any]) -> None:
         box.append(fn(*box.pop()))

@@ -1,6 +1,5 @@
 """The ways from a compiled program to the host."""
 
-import operator
 import traceback
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +15,6 @@ from jaxops._bridge.signature import Shape
 # The XLA target behind jax.experimental.buffer_callback, whose own wrapper walks two pytrees on
 # each call and so doubles the cost of crossing.
 _BUFFER_TARGET = "xla_buffer_python_cpu_callback"
-_view = operator.methodcaller("__array__")
 
 
 def allocating_runner(call: Call, shapes: Sequence[Shape]) -> Any:
@@ -71,7 +69,7 @@ def lower_through_buffers(ctx: Any, call: Call, *operands: Any) -> Any:
 
     def callback(_: Any, *buffers: Any) -> None:
         try:
-            return run(*map(_view, buffers))
+            return run(*buffers)
         except BaseException as error:
             message = report(call, error)
         del buffers

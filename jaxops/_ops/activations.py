@@ -57,7 +57,9 @@ def abs(x: ArrayLike) -> Array:
 @compiled()
 def sqrt(x: ArrayLike) -> Array:
     """The square root. The slope at 0 is infinite. Saves the output."""
-    return activation("sqrt", x, value=jnp.sqrt, slope=lambda y: 0.5 / y, saves="output")
+    return activation(
+        "sqrt", x, value=jnp.sqrt, slope=lambda y: 0.5 / y, saves="output", holomorphic=True
+    )
 
 
 @compiled()
@@ -70,13 +72,20 @@ def exp(x: ArrayLike) -> Array:
     def value(x: Array) -> Array:
         return elementary.by_platform(fast, lax.exp, x)
 
-    return activation("exp", x, value=value, slope=lambda y: y, saves="output")
+    return activation("exp", x, value=value, slope=lambda y: y, saves="output", holomorphic=True)
 
 
 @compiled()
 def tanh(x: ArrayLike) -> Array:
     """The hyperbolic tangent. Saves the output, and takes the slope from it."""
-    return activation("tanh", x, value=jnp.tanh, slope=lambda y: (1 - y) * (1 + y), saves="output")
+    return activation(
+        "tanh",
+        x,
+        value=jnp.tanh,
+        slope=lambda y: (1 - y) * (1 + y),
+        saves="output",
+        holomorphic=True,
+    )
 
 
 def _sigmoid(x: Array) -> Array:
@@ -114,7 +123,7 @@ def softsign(x: ArrayLike) -> Array:
     """`x / (1 + |x|)`. Saves the input."""
 
     def value(x: Array) -> Array:
-        x = jnp.clip(x, -1e18, 1e18)
+        x = _clamp(x, -1e18, 1e18)
         return x / (1 + jnp.abs(x))
 
     return activation("softsign", x, value=value, slope=lambda x: jnp.square(1 / (1 + jnp.abs(x))))
@@ -183,6 +192,8 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
 
     With `approximate`, as in `jax.nn`, Φ is `(1 + tanh(sqrt(2 / π) * (x + 0.044715 * x**3))) / 2`.
     """
+    if approximate not in (True, False):
+        raise ValueError(f"gelu: `approximate` is {approximate!r}. Pass True or False.")
     if approximate:
         return activation("gelu", x, value=_gelu_tanh, slope=_gelu_tanh_slope)
     return activation("gelu", x, value=_gelu_exact, slope=_gelu_exact_slope)

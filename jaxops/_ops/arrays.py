@@ -19,7 +19,8 @@ def compiled(*static: str) -> Callable[[F], F]:
 
 
 def as_array(op: str, name: str, x: Any, *, real: bool = True) -> Array:
-    if not isinstance(x, Array | np.ndarray | np.generic | int | float | complex):
+    is_number = isinstance(x, Array | np.ndarray | np.generic | int | float | complex)
+    if not (is_number or hasattr(x, "__jax_array__")):  # Such as a Flax variable.
         raise TypeError(f"{op}: `{name}` is a {type(x).__name__}. Pass an array or a number.")
     x = jnp.asarray(x)
     if real and jnp.iscomplexobj(x):
@@ -35,7 +36,7 @@ def as_float(x: Array) -> Array:
     """Integers and booleans become the floating type that `jax.numpy` would choose."""
     if is_float(x):
         return x
-    return x.astype(np.float64 if x.dtype.itemsize == 8 else np.float32)
+    return typed_like(x, x, np.float64 if x.dtype.itemsize == 8 else np.float32)
 
 
 def working_dtype(x: Array) -> np.dtype:
@@ -48,11 +49,12 @@ def convert(x: Array, dtype: Any) -> Array:
     return x if x.dtype == dtype else lax.convert_element_type(x, dtype)
 
 
-def typed_like(y: Array, x: Array) -> Array:
-    """`y` in the dtype of `x`, and as weakly typed, so that a Python scalar's result yields too."""
+def typed_like(y: Array, x: Array, dtype: Any = None) -> Array:
+    """`y` in `dtype` or that of `x`, and as weakly typed: a Python scalar's result yields too."""
+    dtype = np.dtype(dtype or x.dtype)
     if jax.typeof(x).weak_type:
-        return lax.convert_element_type_p.bind(y, new_dtype=x.dtype, weak_type=True, sharding=None)
-    return lax.convert_element_type(y, x.dtype)
+        return lax.convert_element_type_p.bind(y, new_dtype=dtype, weak_type=True, sharding=None)
+    return lax.convert_element_type(y, dtype)
 
 
 def widen(x: Array) -> Array:
@@ -71,7 +73,7 @@ def broadcast_argument(op: str, name: str, y: Array, x: Array, remedy: str = "")
             f"{op}: `{name}` has shape {y.shape}, which does not broadcast to the input's, "
             f"{x.shape}. {remedy or 'Pass a number, or an array that does.'}"
         )
-    return promote_rank(y, x)
+    return _aligned(promote_rank(y, x), x)
 
 
 def along_axis(op: str, name: str, vector: Array, x: Array, axis: int) -> Array:
@@ -88,7 +90,17 @@ def along_axis(op: str, name: str, vector: Array, x: Array, axis: int) -> Array:
             f"{x.shape[axis]}. Pass a vector of that length, or change `axis`."
         )
     others = [other for other in range(x.ndim) if other != axis]
-    return lax.expand_dims(vector, others) if vector.ndim else vector
+    return _aligned(lax.expand_dims(vector, others) if vector.ndim else vector, x)
+
+
+def _aligned(y: Array, x: Array) -> Array:
+    """On an explicit mesh, split `y` only as `x` is, so that the result has the type of `x`."""
+    sharding = jax.typeof(y).sharding
+    pairs = zip(sharding.spec.partitions, jax.typeof(x).sharding.spec.partitions, strict=False)
+    kept = tuple(own if own == wanted else None for own, wanted in pairs)
+    if kept == sharding.spec.partitions:
+        return y
+    return jax.reshard(y, sharding.update(spec=sharding.spec.update(partitions=kept)))
 
 
 def sum_to(gradient: Array, like: Any) -> Array:

@@ -74,22 +74,26 @@ def _criterion(
             f"{name}: `input` has shape {input.shape} and `target` {target.shape}. Reshape one: "
             "broadcasting would compare the wrong elements."
         )
-    if not arrays.is_float(input):
-        input = convert(input, arrays.as_float(target).dtype)
-    dtype, working = input.dtype, arrays.working_dtype(input)
-    inputs = [input, *(convert(x, working) for x in (target, *beta))]
+    dtype = (input if arrays.is_float(input) else arrays.as_float(target)).dtype
+    working = np.float64 if dtype.itemsize == 8 else np.float32
+    inputs = [input if arrays.is_float(input) else convert(input, working)]
+    inputs += [convert(x, working) for x in (target, *beta)]
     types = [jax.typeof(x) for x in inputs]
-    weight = 1 / max(input.size, 1) if size_average else 1
+    count = input.size if size_average else 1
+
+    def averaged(total: Array) -> Array:
+        # The count may be symbolic, and then it is an array only inside each pass.
+        return total / jnp.maximum(jnp.asarray(count, working), 1)
 
     def value(input: Array, target: Array, *beta: Array) -> Array:
-        return convert(jnp.sum(loss(arrays.widen(input) - target, *beta)) * weight, dtype)
+        return convert(averaged(jnp.sum(loss(arrays.widen(input) - target, *beta))), dtype)
 
     def save(needs: Sequence[bool], _: Array, input: Array, target: Array, *beta: Array) -> Array:
         return slope(arrays.widen(input) - target, *beta)
 
     def backward(slopes: Array, grad: Array) -> list[Array]:
-        grad = arrays.widen(grad) * weight
-        gradients = grad * slopes, -grad * slopes, -0.5 * grad * slopes * slopes
+        scaled = averaged(arrays.widen(grad)) * slopes
+        gradients = [scaled, -scaled, *[-0.5 * scaled * slopes for _ in beta]]
         return list(map(sum_to, gradients, types))
 
     return differentiable(value, save, backward)(*inputs)

@@ -23,6 +23,7 @@ def activation(
     slope: Formula,
     saves: Literal["input", "output", "slope"] = "input",
     keeps_integers: bool = False,
+    holomorphic: bool = False,
     parameters: Mapping[str, tuple[Any, Formula]] = MappingProxyType({}),
 ) -> Array:
     """Apply an activation given by its mathematics. The formulas see float32 or float64.
@@ -33,9 +34,10 @@ def activation(
             a mask, which stops an infinite cotangent too.
         saves: The one array that the backward pass keeps.
         keeps_integers: `value` maps integers to integers.
+        holomorphic: Both formulas hold for complex numbers too.
         parameters: For each, the argument and the value's derivative in it, `(x, *parameters)`.
     """
-    x = arrays.as_array(name, "x", x)
+    x = arrays.as_array(name, "x", x, real=not holomorphic)
     if keeps_integers and not arrays.is_float(x):
         return value(x)
     x = arrays.as_float(x)

@@ -1,8 +1,8 @@
 """A private copy of a module, run with the parameters and buffers of each call."""
 
 import contextlib
-import copy
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from jaxops._torch import ambient
+from jaxops._torch.copying import copy_module
 from jaxops._torch.target import INDEX_CASTS, Target
 from jaxops._torch.tensors import NUMPY_DTYPES, to_array
 
@@ -45,14 +46,16 @@ class ModuleTarget(Target):
             # deepcopy refuses attributes that are part of a graph, as weight_norm leaves them.
             memo = {id(t): t.detach().clone() for t in _attributes(module) if not t.is_leaf}
             try:
-                private = copy.deepcopy(module, memo)
+                private = copy_module(module, memo)
             except (TypeError, RuntimeError) as error:
                 error.add_note(
                     "from_torch_module works on a copy of the module. Remove the attribute that "
                     "cannot be copied, or give the module a __deepcopy__ method."
                 )
                 raise
-            return cls(private.cpu())
+            target = cls(private.cpu())
+        target.originals = weakref.WeakValueDictionary({id(t): t for t in _tensors(module)})
+        return target
 
     def arrays(self) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
         """The parameters and the state, for JAX."""
@@ -169,7 +172,7 @@ def _attributes(module: torch.nn.Module) -> list[torch.Tensor]:
 
 
 def _sharing_tensors(module: torch.nn.Module) -> torch.nn.Module:
-    return copy.deepcopy(module, {id(t): t for t in (*_tensors(module), *_attributes(module))})
+    return copy_module(module, {id(t): t for t in (*_tensors(module), *_attributes(module))})
 
 
 def _is_array(tensor: torch.Tensor) -> bool:

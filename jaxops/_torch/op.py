@@ -1,7 +1,6 @@
 """PyTorch code as a custom op: what is settled while tracing."""
 
 import functools
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,8 @@ import numpy as np
 import torch
 
 from jaxops import custom_op
+from jaxops._bridge.layout import call_infer
+from jaxops._dtype import is_key
 from jaxops._torch import ambient
 from jaxops._torch.passes import Pairs, Passes
 from jaxops._torch.target import Target
@@ -40,6 +41,7 @@ class TorchOp:
         self._op = custom_op(forward, **{**options, **own})
         self._op.def_backward(self._passes.backward)
         self._op.def_tangent(self._passes.tangent)
+        self._op._definition.remedy = "PyTorch code has first derivatives only: rewrite it in JAX."
 
     def __call__(
         self, weights: Any, inputs: Sequence[Any], keywords: Mapping[str, Any], key: Any
@@ -72,7 +74,7 @@ class TorchOp:
     def _checked_key(self, key: Any) -> jax.Array:
         if isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.ndim == 1:
             key = jax.random.wrap_key_data(jnp.asarray(key))
-        if not (isinstance(key, jax.Array) and _is_key(key.dtype) and key.shape == ()):
+        if not (isinstance(key, jax.Array) and is_key(key.dtype) and key.shape == ()):
             raise TypeError(
                 f"{self._target.name}: key={key!r} is not one PRNG key. "
                 "Pass jax.random.key(seed); for several keys, use jax.vmap."
@@ -103,7 +105,7 @@ class TorchOp:
             if dtype in TORCH_DTYPES:
                 return dtype
             problem = f"has dtype {dtype}"
-            remedy = "Pass it as `key=`." if _is_key(dtype) else "Convert it with `astype`."
+            remedy = "Pass it as `key=`." if is_key(dtype) else "Convert it with `astype`."
         raise TypeError(
             f"{self._target.name}: an input {problem}, but inputs are JAX or NumPy arrays of "
             f"dtypes that PyTorch has, or pytrees of them. {remedy}"
@@ -111,10 +113,11 @@ class TorchOp:
 
     def _infer(self, seed: Any, *arguments: Any, statics: Pairs, casts: Pairs) -> Any:
         given, tree = jax.tree.flatten(arguments)
-        dtypes = [self._on_host(struct.dtype) for struct in given]
+        on_host = self._op._definition.options.on_host
+        dtypes = [on_host(struct.dtype) for struct in given]
         # A result in the host's dtype goes back to that of the widest input which it stood for.
         by_width = sorted((struct.dtype for struct in given), key=lambda dtype: dtype.itemsize)
-        narrowed = {self._on_host(dtype): dtype for dtype in by_width}
+        narrowed = {on_host(dtype): dtype for dtype in by_width}
         for i, dtype in casts:
             dtypes[i] = dtype
         structs = [jax.ShapeDtypeStruct(s.shape, d) for s, d in zip(given, dtypes, strict=True)]
@@ -124,7 +127,7 @@ class TorchOp:
             with self._target.scratch().holding(weights, dict(statics)) as fn:
                 return fn(*inputs, **keywords)
 
-        trial = try_out(run, structs, self._target.own_weights)
+        trial = try_out(run, structs, self._target)
         if trial.draw and (seed is None or self._options.get("vectorized")):
             raise ValueError(ambient.needs_key(trial.draw))
         self._passes.prepare_for(unseen_draws=not trial.is_conclusive, writes=trial.may_write)
@@ -132,31 +135,16 @@ class TorchOp:
             lambda s: jax.ShapeDtypeStruct(s.shape, narrowed.get(s.dtype, s.dtype)), trial.results
         )
 
-    def _on_host(self, dtype: np.dtype) -> np.dtype:
-        """The dtype in which `host_dtype` delivers an input."""
-        host = self._options.get("host_dtype")
-        if host is None or not jnp.issubdtype(dtype, jnp.inexact):
-            return dtype
-        host = np.dtype(getattr(host, "numpy", host))
-        return np.promote_types(host, np.complex64) if dtype.kind == "c" else host
-
     def _infer_as_declared(
         self, seed: Any, weights: Any, keywords: Any, *inputs: Any, statics: Pairs
     ) -> Any:
-        infer, named = self._options["infer"], {**keywords, **dict(statics)}
-        parameters = inspect.signature(infer).parameters
-        if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-            named = {name: value for name, value in named.items() if name in parameters}
-        return self._target.with_state(infer(*inputs, **named), weights, dict(statics))
+        output = call_infer(self._options["infer"], inputs, {**keywords, **dict(statics)})
+        return self._target.with_state(output, weights, dict(statics))
 
 
 @jax.jit
 def _seed_of(key: jax.Array) -> jax.Array:
     return jax.random.bits(key, (), np.uint32)  # PyTorch's generator reads 32 bits of a seed.
-
-
-def _is_key(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def _holds_array(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,6 +18,8 @@ class Target:
 
     input_casts: Casts = INDEX_CASTS
     """The dtypes that inputs stand for while x64 is off."""
+    originals: Mapping[int, Any] = types.MappingProxyType({})
+    """The user's own tensors, by id, which the code must not reach."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         self._fn = fn

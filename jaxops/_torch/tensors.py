@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax.tree_util import PyTreeDef
+from torch._subclasses.fake_tensor import FakeTensor
 
 # PyTorch cannot exchange these with NumPy, so they cross as integers of their size.
 _AS_BITS = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
@@ -33,6 +34,11 @@ def to_tensor(array: np.ndarray) -> torch.Tensor:
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
     """The values of `tensor`, on its own memory where NumPy can read that."""
+    if isinstance(tensor, FakeTensor):
+        raise TypeError(
+            "the code kept a tensor from the trial run that finds its shapes, as in a cache. "
+            "Pass `infer`, and there is no trial run."
+        )
     if tensor.layout is not torch.strided:
         tensor = tensor.detach().to_dense()
     dtype = numpy_dtype(tensor)

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from jaxops._torch import ambient
+from jaxops._torch.target import Target
 from jaxops._torch.tensors import TORCH_DTYPES, flatten_result, numpy_dtype
 
 _fake_logger = logging.getLogger(FakeTensorMode.__module__)
@@ -33,20 +34,21 @@ class Trial(NamedTuple):
 def try_out(
     run: Callable[[list[torch.Tensor]], Any],
     structs: Sequence[jax.ShapeDtypeStruct],
-    weights: Sequence[torch.Tensor],
+    target: Target,
 ) -> Trial:
     """Call `run` with fake tensors, or else real ones: first the weights, then the inputs."""
+    weights = target.own_weights
     with ambient.seeded(0), ambient.default_modes(grad=False):
         was_disabled, _fake_logger.disabled = _fake_logger.disabled, True
         try:
-            return _observe(run, _fakes(structs), len(weights), is_conclusive=True)
+            return _observe(run, _fakes(structs), target, is_conclusive=True)
         except Exception:
             pass  # Either the code needs values, or the real run gives the clearer error.
         finally:
             _fake_logger.disabled = was_disabled
         try:
             examples = list(itertools.starmap(_example, itertools.zip_longest(structs, weights)))
-            return _observe(run, examples, len(weights), is_conclusive=False)
+            return _observe(run, examples, target, is_conclusive=False)
         except Exception as error:
             error.add_note(
                 "Raised in a trial run on made-up values, which finds the result's shapes. "
@@ -73,25 +75,33 @@ def _example(struct: jax.ShapeDtypeStruct, known: torch.Tensor | None) -> torch.
 def _observe(
     run: Callable[[list[torch.Tensor]], Any],
     tensors: list[torch.Tensor],
-    first_input: int,
+    target: Target,
     is_conclusive: bool,
 ) -> Trial:
-    with _DrawWatcher() as watcher:
+    with _Watcher(target.originals) as watcher:
         leaves, tree = flatten_result(run(tensors))
     if not leaves:
         raise TypeError("it returned no tensor. Return the result, even after an in-place update.")
     structs = [jax.ShapeDtypeStruct(tuple(t.shape), numpy_dtype(t)) for t in leaves]
-    may_write = not is_conclusive or any(x._version for x in tensors[first_input:])
+    may_write = not is_conclusive or any(x._version for x in tensors[len(target.own_weights) :])
     return Trial(tree.unflatten(structs), watcher.draw, is_conclusive, may_write)
 
 
-class _DrawWatcher(TorchDispatchMode):
+class _Watcher(TorchDispatchMode):
     """Sees this thread's operators only, whatever other threads do to the generator."""
 
-    draw: str | None = None
+    def __init__(self, forbidden: Mapping[int, Any]) -> None:
+        super().__init__()
+        self._forbidden = forbidden
+        self.draw: str | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if any(id(leaf) in self._forbidden for leaf in jax.tree.leaves((args, kwargs))):
+            raise ValueError(
+                "it reaches a weight of the original module, as through a global variable, where "
+                "`params` could not replace it. Reach submodules through `self`."
+            )
         if torch.Tag.nondeterministic_seeded in func.tags:
             defaults = {a.name: a.default_value for a in func._schema.arguments}
             given = defaults | dict(zip(defaults, args, strict=False)) | kwargs

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxops._bridge.definition import naming
 from jaxops._bridge.op import CustomOp, custom_op
+from jaxops._dtype import is_key
 from jaxops.mxnet import _passes
 from jaxops.mxnet._plan import ArrayType, Plan, make_plan
 from jaxops.mxnet._scope import current
@@ -86,7 +87,7 @@ def _build(
 
     def forward(inputs: Any, aux: Any, key: Any, *, is_train: bool, ctx: Any) -> Any:
         finished = _passes.forward(plan, inputs, aux, key, is_train)
-        ctx.unused = [finished]
+        ctx.unused = iter([finished])
         return [x._data for x in finished.out_data], [x._data for x in finished.aux]
 
     def backward(
@@ -100,6 +101,9 @@ def _build(
     forward.__name__ = op_type
     op = custom_op(forward, infer=infer)
     op.def_backward(backward)
+    op._definition.remedy = (
+        "An MXNet class has first derivatives in reverse mode only: use jaxops.custom_op."
+    )
     return plan, op
 
 
@@ -120,8 +124,7 @@ def _training_flag(value: Any) -> bool:
 
 def _key_data(key: Any) -> Any:
     if isinstance(key, jax.Array | np.ndarray):
-        is_typed = jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
-        data = jax.random.key_data(key) if is_typed else key
+        data = jax.random.key_data(key) if is_key(key.dtype) else key
         if data.ndim == 1 and data.dtype == np.uint32:
             return data
     raise TypeError(f"key is {key!r}. Pass one JAX key, such as jax.random.key(0).")

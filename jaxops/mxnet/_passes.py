@@ -1,6 +1,6 @@
 """An operator class's two passes, as functions of NumPy arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -46,7 +46,7 @@ def forward(
 
 def backward(
     plan: Plan,
-    unused: list[Finished],
+    unused: Iterator[Finished],
     cotangents: Arrays,
     inputs: Arrays,
     aux: Arrays,
@@ -54,15 +54,13 @@ def backward(
     is_train: bool,
     needs_grad: Sequence[bool],
 ) -> list[np.ndarray]:
-    """The inputs' gradients. It uses up an entry of `unused`, or else runs forward again.
+    """The inputs' gradients. It uses up `unused`, or else runs forward again.
 
     A backward is free to spoil its instance and its arrays, so no two may share them.
     """
 
     def body() -> list[np.ndarray]:
-        operator, out_data, states = (
-            unused.pop() if unused else forward(plan, inputs, aux, key, is_train)
-        )
+        operator, out_data, states = next(unused, None) or forward(plan, inputs, aux, key, is_train)
         in_grad = _zeros(plan.inputs)
         before = [state._data.tobytes() for state in states]
         operator.backward(

@@ -19,6 +19,10 @@ class CustomOp:
         self, req: Any, out_grad: Any, in_data: Any, out_data: Any, in_grad: Any, aux: Any
     ) -> None:
         """Override this to write `in_grad`, which starts as zeros. It may only read `aux`."""
+        raise NotImplementedError(
+            f"{type(self).__name__} has no backward method, but its gradient is needed. "
+            "Write one, or pass its inputs through jax.lax.stop_gradient."
+        )
 
     def assign(self, dst: Any, req: str, src: Any) -> None:
         """Put `src`, an NDArray, a NumPy array or a number, into `dst` as `req` asks."""

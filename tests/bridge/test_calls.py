@@ -350,3 +350,30 @@ def test_logs_only_at_debug(custom_op, run, caplog):
         "<lambda>: forward pass",
     ]
     assert [m.split(" on thread ")[1] for m in caplog.messages] == threads[2:]
+
+
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.float4_e2m1fn])
+def test_numbers_narrower_than_a_byte(dtype, custom_op, run):
+    op, values = custom_op(lambda x: x[::-1]), np.tile(np.float32([-4, -1, 0, 2, 3]), 999)
+    result = run(lambda x: op(x.astype(dtype)).astype(np.float32))(values)
+    np.testing.assert_array_equal(result, values[::-1])
+
+
+def test_a_float_default_stays_as_it_was_written(custom_op, run):
+    op = custom_op(lambda x, tiny=1e-300: np.log(x + tiny), signature="()->()", host_dtype=float)
+    op.def_backward(lambda grad, x, tiny: grad / (x + tiny))
+    assert_close(run(op)(0.0), np.log(1e-300))
+    assert_close(run(jax.grad(op))(4.0), 0.25)
+
+
+def test_a_static_may_have_any_name(custom_op, run):
+    op = custom_op(lambda x, **words: x * words["a b"] + words["lambda"])
+    assert run(lambda x: op(x, **{"a b": 2, "lambda": 1}))(3.0) == 7
+
+
+@pytest.mark.parametrize("wrap", [lambda gradient: gradient, lambda gradient: (gradient,)])
+@pytest.mark.parametrize("container", [list, tuple])
+def test_the_gradient_of_a_sequence_of_one(container, wrap, custom_op, run):
+    op = custom_op(lambda xs: 2 * xs[0])
+    op.def_backward(lambda grad: wrap(container([2 * grad])))
+    assert_same_function(op, lambda xs: 2 * xs[0], container([normal(3)]), wrap=run)

@@ -182,3 +182,19 @@ def test_a_derivative_that_cannot_be_had_names_the_rule(custom_op, run):
     forward_only = custom_op(np.sin)
     forward_only.def_tangent(lambda tangents, x: tangents[0] * np.cos(x))
     assert_fails(run(jax.grad(forward_only)), 1.0, match="@sin.def_backward")
+
+
+@pytest.mark.parametrize(
+    ("fn", "slope", "x"),
+    [(np.sin, np.cos, [10, 100, 1000, 1e-5]), (np.log, np.reciprocal, [1e-4, 30, 1e6])],
+)
+def test_numeric_gradients_at_any_scale(fn, slope, x, custom_op):
+    op, x = custom_op(fn).def_numeric_gradient(), np.float32(x)
+    np.testing.assert_allclose(jax.vmap(jax.grad(op))(x), slope(x), rtol=1e-3)
+
+
+def test_a_rule_may_be_replaced(custom_op):
+    op = custom_op(lambda x: 2 * x)
+    for slope in (3, 2):
+        op.def_backward(lambda grad, factor=slope: factor * grad)
+        assert jax.grad(op)(1.0) == slope

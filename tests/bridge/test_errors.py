@@ -1,6 +1,7 @@
 """Each mistake gets an error that names the op, the argument and the remedy."""
 
 import concurrent.futures
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -182,3 +183,35 @@ def test_a_closed_over_tracer(custom_op, run):
 def test_export_is_refused(custom_op):
     with pytest.raises(ValueError, match="'sin' cannot be exported"):
         jax.export.export(jax.jit(custom_op(np.sin)))(X)
+
+
+@pytest.mark.parametrize("side_by_side", [False, True])
+@pytest.mark.parametrize("failing", ["forward", "backward", "forward again"])
+def test_stop_iteration_does_not_end_a_batch_in_silence(failing, side_by_side, custom_op, run):
+    calls = itertools.count()
+
+    def forward(x, *, ctx):
+        is_failing = failing == "forward" or (failing == "forward again" and next(calls) >= 3)
+        return next(iter([] if is_failing else [x]))
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        op = custom_op(forward, max_saved=0, thread_safe=side_by_side, executor=pool)
+        op.def_backward(lambda grad, ctx: next(iter([] if failing == "backward" else [grad])))
+        with pytest.raises(Exception) as caught:
+            jax.block_until_ready(run(jax.vmap(jax.value_and_grad(op)))(jnp.ones(3)))
+    assert "StopIteration" in repr(caught.value)
+
+
+def test_needs_grad_cannot_decide_a_result():
+    with pytest.raises(TypeError, match="only what it saves on `ctx`"):
+        jaxops.custom_op(lambda x, *, needs_grad: x)
+
+
+def test_a_decorated_method_is_explained():
+    class Model:
+        @jaxops.custom_op
+        def forward(self, x):
+            return x
+
+    with pytest.raises(TypeError, match=r"custom_op\(instance.method\)"):
+        Model().forward(1.0)

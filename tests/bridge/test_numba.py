@@ -1,5 +1,9 @@
+import collections
+import functools
+import gc
 import logging
 import pathlib
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -71,7 +75,7 @@ def test_compiles_once_for_each_dtype_and_rank():
     for shape, scale in (((3,), 1.0), ((5,), 2.0), ((2, 4), 3.0), ((0, 2, 7), 4.0)):
         x = normal(*shape)
         assert_close(jax.jit(lambda x, scale=scale: op(x, x, scale=scale)[0])(x), scale * x * x)
-    assert len(op._op.handlers) == len(weigh.signatures) == 1
+    assert len(op._definition.handlers) == len(weigh.signatures) == 1
 
 
 def test_vectorized_with_a_shared_input_and_host_dtype():
@@ -250,3 +254,22 @@ def test_an_unrecognised_call_frame_takes_the_callback(monkeypatch):
     op, x = make_weigh(), normal(3)
     assert not is_native(op, x, x)
     assert_close(jax.jit(op)(x, x)[0], x * x)
+
+
+def test_outside_jit_a_static_array_is_read_afresh_and_not_kept():
+    op = jaxops.custom_op(numba.njit(lambda x, *, w: x * w))
+    w = np.ones(2, np.float32)
+    for value in (1, 5):
+        w[:] = value
+        assert_close(jax.vmap(functools.partial(op, w=w))(normal(3, 2)), value * normal(3, 2))
+    kept = weakref.ref(w)
+    del w
+    gc.collect()
+    assert kept() is None
+
+
+def test_equal_statics_of_other_types_are_told_apart():
+    op = jaxops.custom_op(numba.njit(lambda x, *, pair: x * pair.base**pair.power))
+    Pair = collections.namedtuple("Pair", ["base", "power"])
+    results = [jax.jit(functools.partial(op, pair=Pair(base, -1)))(np.ones(1)) for base in (2, 2.0)]
+    assert_close(results, [np.zeros(1), np.full(1, 0.5)])

@@ -1,5 +1,6 @@
 """`ctx`: that it is right, that forward is not run again needlessly, and that it is freed."""
 
+import collections
 import gc
 import weakref
 
@@ -8,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.sparse
 from jax import lax
 from support import assert_close, assert_fails, assert_same_function, normal, value_and_grads
 
 import jaxops
+from jaxops._bridge import saved
 
 
 class Token:
@@ -206,3 +209,26 @@ def test_ops_and_their_static_objects_are_freed(static, traced, transport, run):
     del op, forward
     gc.collect()
     assert watched[1]() is None
+
+
+@pytest.mark.parametrize("container", [list, collections.deque])
+def test_each_row_of_a_jacobian_has_its_own_containers(container, custom_op, run):
+    @custom_op
+    def square(x, *, ctx):
+        ctx.parts = collections.OrderedDict(tape=container([x, 2]))
+        return x * x
+
+    @square.def_backward
+    def _(grad, ctx):
+        assert not ctx.parts["tape"][0].flags.writeable
+        while ctx.parts["tape"]:
+            grad = grad * ctx.parts["tape"].pop()
+        return grad
+
+    assert_close(run(jax.jacrev(square))(normal(3)), np.diag(2 * normal(3)))
+
+
+def test_a_sparse_matrix_on_ctx_is_weighed():
+    ctx = saved.Context()
+    ctx.matrix = scipy.sparse.eye_array(1000, format="csr")
+    assert saved.freeze(ctx) == 1000 * 8 + 1000 * 4 + 1001 * 4

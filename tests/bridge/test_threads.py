@@ -158,3 +158,18 @@ def test_ops_that_wait_for_each_other_fail_instead_of_hanging(custom_op):
         errors = [future.exception(30) for future in [threads.submit(op, 1.0) for op in ops]]
     assert sum("waiting for each other" in str(error) for error in errors) == 1
     assert None in errors
+
+
+def test_a_worker_may_reuse_its_result_buffer(custom_op, run):
+    local = threading.local()
+
+    def into_scratch(values):
+        scratch = vars(local).setdefault("scratch", np.empty((2, 4), np.float32))
+        scratch[...] = values
+        return scratch
+
+    with ThreadPoolExecutor(2) as pool:
+        op = custom_op(lambda x, w: into_scratch(x * w)[0], thread_safe=True, executor=pool)
+        op.def_backward(lambda grad, x, w: tuple(into_scratch([grad * w, grad * x])))
+        fn, args = jax.vmap(op, (0, None)), (normal(200, 4), normal(4))
+        assert_same_function(fn, lambda x, w: x * w[None], *args, wrap=run)

@@ -151,7 +151,10 @@ def test_assign_broadcasts_and_casts(req, expected, src):
 def test_unwritten_buffers_are_zero():
     mx.operator.register("blank")(mx.operator.CustomOpProp)
     blank = functools.partial(nd.Custom, op_type="blank", is_train=True)
-    assert_close(value_and_grads(blank, X), (0 * X, 0 * X), tol=0)
+    assert_close(blank(X), 0 * X, tol=0)
+    assert_close(value_and_grads(declare(backward=lambda c: None), X), (0 * X, 0 * X), tol=0)
+    with pytest.raises(NotImplementedError, match="CustomOp has no backward method"):
+        value_and_grads(blank, X)
 
 
 def test_an_unknown_type_shows_as_none_and_may_be_returned():

@@ -141,3 +141,33 @@ def test_criteria_at_their_edges():
 def test_errors_name_the_argument(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(normal(2, 3))
+
+
+@pytest.mark.parametrize("name", ["tanh", "exp", "sqrt"])
+def test_complex_numbers(name):
+    assert_same_function(getattr(jaxops, name), getattr(jnp, name), normal(5, dtype=np.complex64))
+
+
+def test_an_integer_input_is_not_rounded_to_its_target():
+    assert jaxops.mse_criterion(np.int32([257]), jnp.bfloat16([256])) == 1
+    assert jaxops.abs_criterion(np.int32([70_000]), np.float16([60_000])) == 10_000
+
+
+def test_python_numbers_stay_weakly_typed():
+    assert jax.typeof(jaxops.sqrt(64)).weak_type
+    assert jax.typeof(jaxops.pad(jnp.full(3, 1.0), 1)).weak_type
+
+
+def test_gelu_refuses_pytorchs_spelling():
+    with pytest.raises(ValueError, match="`approximate` is 'none'"):
+        jaxops.gelu(1.0, "none")
+
+
+@pytest.mark.parametrize("name", ["prelu", "mul"])
+def test_a_parameter_sharded_unlike_its_input(name, make_mesh):
+    op, x, vector = getattr(jaxops, name), normal(4, 4), normal(4)
+    expected = value_and_grads(op, x, vector)
+    make_mesh("Explicit", (2, 2), ("a", "b"))
+    x, vector = jax.device_put((x, vector), (jax.P("a"), jax.P("b")))
+    value, pullback = jax.vjp(op, x, vector)
+    assert_close((value, pullback(jax.device_put(normal(4, 4, seed=7), jax.P("a")))), expected)

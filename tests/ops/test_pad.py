@@ -226,3 +226,30 @@ def test_what_cannot_be_traced():
         jax.jit(lambda width: jaxops.pad(normal(3), width))(1)
     with pytest.raises(TypeError, match="traced float32, which int32 may not hold"):
         jax.jit(lambda fill: jaxops.pad(np.zeros(3, np.int32), 1, constant_values=fill))(0.5)
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [(np.uint8, 300), (np.int32, np.uint32(2**32 - 1))])
+def test_a_traced_fill_cannot_wrap(dtype, fill):
+    pad = jax.jit(lambda fill: jaxops.pad(np.ones(1, dtype), 1, constant_values=fill))
+    with pytest.raises(TypeError, match="may not hold"):
+        pad(fill)
+    assert pad(np.uint8(200)).tolist() == [200, 1, 200]
+
+
+def test_a_symbolic_width():
+    def to_a_multiple(x):
+        y, pullback = jax.vjp(lambda x: jaxops.pad(x, (0, -x.shape[0] % 4), constant_values=2), x)
+        return y, pullback(3 * y)
+
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
+    exported, x = jax.export.export(jax.jit(to_a_multiple))(spec), normal(5)
+    assert_close(exported.call(x), (np.pad(x, (0, 3), constant_values=2), 3 * x))
+
+
+def test_the_program_grows_no_faster_than_the_padded_axes():
+    def length(rank):
+        x = jax.ShapeDtypeStruct((9,) * rank, np.float32)
+        gradient = jax.grad(lambda x: jnp.sin(jaxops.pad(x, 2, "reflect")).sum())
+        return jax.jit(gradient).lower(x).as_text().count("\n")
+
+    assert length(8) < 1.5 * length(6)

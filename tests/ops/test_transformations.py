@@ -210,3 +210,18 @@ def test_saves_at_most_one_array_like_its_input(row):
     _, pullback = jax.vjp(row.op, *args)
     saved = [x for x in jax.tree.leaves(pullback) if x.size >= args[0].size]
     assert sum(x.nbytes for x in saved) <= args[0].nbytes
+
+
+def test_export_with_a_symbolic_batch(row):
+    args = arguments(row)
+    batch = jax.export.symbolic_shape("batch")
+    specs = [
+        jax.ShapeDtypeStruct(batch + SHAPE[1:] if x.shape == SHAPE else x.shape, x.dtype)
+        for x in args
+    ]
+
+    def gradient(fn):
+        return jax.jit(jax.value_and_grad(lambda *args: (fn(*args) ** 2).sum()))
+
+    exported = jax.export.export(gradient(row.op))(*specs)
+    assert_close(exported.call(*args), gradient(row.reference)(*args))

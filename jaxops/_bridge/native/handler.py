@@ -17,6 +17,7 @@ from jaxops._bridge import host, transports
 from jaxops._bridge.call import Call
 from jaxops._bridge.native import frame, runtime
 from jaxops._bridge.native.source import NotNativeError, Source, as_bytes
+from jaxops._bridge.statics import Statics
 from jaxops._bridge.threads import logger
 
 _HANDLER = """
@@ -68,7 +69,7 @@ def _target(call: Call, source: Source) -> str:
         raise NotNativeError("a call frame that is not recognised")
     if call.takes_ticket or call.op.options.executor is not None:
         raise NotNativeError("saved state or an executor, which need Python")
-    key = (call.rule.fn, source.text, *[(type(v), v) for v in source.names.values()])
+    key = (call.rule.fn, source.text, Statics(source.names))
     if key not in call.op.handlers:
         call.op.handlers[key] = _compile(call, source)
     name, handler = call.op.handlers[key]

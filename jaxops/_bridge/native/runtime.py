@@ -13,7 +13,6 @@ from numba.core.errors import TypingError
 from numba.extending import intrinsic, overload, register_jitable
 from numba.np.numpy_support import as_dtype
 
-from jaxops._bridge.lending import UNWRITTEN
 from jaxops._bridge.native import frame
 from jaxops._bridge.results import kind_of
 
@@ -195,20 +194,13 @@ def _require_written(result: Any, out: Any) -> Any:
     return compare
 
 
-_UNWRITTEN_32, _UNWRITTEN_64 = UNWRITTEN[4], UNWRITTEN[8]
-
-
 @register_jitable
-def swap_mark(out: Any, width: int, expect_written: bool) -> None:
+def swap_mark(out: Any, word_type: Any, mark: int, expect_written: bool) -> None:
     """Mark the first number of `out` as unwritten, or check that the mark is gone."""
     if out.size == 0:
         return
-    narrow = numba.carray(pointer(np.int64(out.ctypes.data)), 1, np.int32)
-    wide = numba.carray(pointer(np.int64(out.ctypes.data)), 1, np.int64)
-    if expect_written:
-        if narrow[0] == _UNWRITTEN_32 if width == 4 else wide[0] == _UNWRITTEN_64:
-            raise ValueError
-    elif width == 4:
-        narrow[0] = _UNWRITTEN_32
-    else:
-        wide[0] = _UNWRITTEN_64
+    bits = numba.carray(pointer(np.int64(out.ctypes.data)), 1, word_type)
+    if not expect_written:
+        bits[0] = mark
+    elif bits[0] == word_type(mark):
+        raise ValueError

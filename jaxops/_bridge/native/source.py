@@ -13,7 +13,7 @@ from jax.tree_util import PyTreeDef
 from jaxops._bridge.call import Argument, Call
 from jaxops._bridge.invoke import input_shapes, returned_tree
 from jaxops._bridge.layout import Spec
-from jaxops._bridge.lending import UNWRITTEN
+from jaxops._bridge.lending import UNWRITTEN, mark_type
 from jaxops._bridge.signature import Shape
 
 
@@ -47,14 +47,11 @@ class Source:
         ]
         for i, spec in enumerate(call.operands):
             self._open(f"x{i}", f"operands, {i}", spec)
-        summed = [any(flags) for flags in call.summed] or [False] * len(call.kept)
         for i, spec in enumerate(call.results):
-            self._open_result(f"y{i}", i, spec, summed[i])
+            self._open_result(f"y{i}", i, spec, call.adds[i])
 
         operands = (self._operand(i) for i in range(len(call.passed)))
-        arguments = ", ".join(
-            [self._argument(argument, operands, summed) for argument in call.arguments]
-        )
+        arguments = ", ".join([self._argument(argument, operands) for argument in call.arguments])
         self._element.append(f"returned = fn({arguments})")
         if call.op.options.zero_copy:
             self._element.append("require_written(returned, out)")
@@ -62,7 +59,7 @@ class Source:
         else:
             values = self._returned_values()
         for i, leaf in enumerate(call.kept):
-            self._store(f"y{i}", values[leaf], call.results[i], summed[i])
+            self._store(f"y{i}", values[leaf], call.results[i], call.adds[i])
 
     def _open(self, name: str, place: str, spec: Spec) -> None:
         """Read a buffer's address, its core's size, and the shape that user code sees."""
@@ -98,11 +95,11 @@ class Source:
             return f"read_only({view})"
         return f"{view}.copy()" if host == spec.dtype else f"{view}.astype({_type(host)})"
 
-    def _argument(self, argument: Argument, operands: Iterator[str], summed: list[bool]) -> str:
+    def _argument(self, argument: Argument, operands: Iterator[str]) -> str:
         if argument.source == "operands":
             return _nest(argument.value, operands)
         if argument.source == "out":
-            return self._out(summed)
+            return self._out()
         if argument.source == "input_shapes":
             return self._constant(input_shapes(self._call, self._seen))
         return self._constant(argument.value)
@@ -130,17 +127,17 @@ class Source:
         self.data.append(as_bytes(array))
         return name
 
-    def _out(self, summed: list[bool]) -> str:
+    def _out(self) -> str:
         call = self._call
         for leaf, spec in enumerate(call.returned):
             index = call.kept.index(leaf) if leaf in call.kept else None
-            if index is None or summed[index]:
+            if index is None or call.adds[index]:
                 shape = self._constant((*self._seen, *spec.shape))
                 self._element.append(f"out{leaf} = np.empty({shape}, {_type(spec.dtype)})")
             else:
                 self._element.append(f"out{leaf} = {self._view(f'y{index}', spec)}")
-            if index is not None and (width := _mark_width(spec)):
-                self._element.append(f"swap_mark(out{leaf}, {width}, False)")
+            if index is not None:
+                self._element.append(f"swap_mark(out{leaf}, {_mark(spec)}, False)")
         names = (f"out{leaf}" for leaf in range(len(call.returned)))
         self._element.append(f"out = {_nest(returned_tree(call), names)}")
         return "out"
@@ -156,8 +153,7 @@ class Source:
 
     def _store(self, name: str, value: str, spec: Spec, summed: bool) -> None:
         if self._call.op.options.zero_copy:
-            if width := _mark_width(spec):
-                self._element.append(f"swap_mark({value}, {width}, True)")
+            self._element.append(f"swap_mark({value}, {_mark(spec)}, True)")
             if not summed:
                 return
         values, size = f"{name}_values", f"{name}_size"
@@ -177,9 +173,9 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
     return np.array(array, order="C")[..., None].view(np.uint8)
 
 
-def _mark_width(spec: Spec) -> int | None:
-    width = spec.dtype.itemsize // (2 if spec.dtype.kind == "c" else 1)
-    return width if spec.dtype.kind in "fc" and width in UNWRITTEN else None
+def _mark(spec: Spec) -> str:
+    word = mark_type(spec)
+    return f"{_type(word)}, {UNWRITTEN[word.itemsize]}"
 
 
 def _type(dtype: np.dtype) -> str:

@@ -41,12 +41,12 @@ def read_widths(pad_width: Any, shape: tuple[int, ...], mode: str) -> Widths:
         ) from None
     if not shape and not array.size:
         return ()
-    if array.dtype.kind not in "iu":
+    if array.dtype.kind not in "iu" and not _is_symbolic(array, mode):
         raise TypeError(f"pad: `pad_width` is {pad_width!r}. Pass integers.")
     rows = _pairs("pad_width", array, len(shape)).tolist()
     widths = tuple((row[0], row[-1]) for row in (rows if len(rows) != 1 else rows * len(shape)))
     for axis, (size, (before, after)) in enumerate(zip(shape, widths, strict=True)):
-        if min(before, after) < 0 and size + before + after < 0:
+        if crop_of(before) + crop_of(after) and size + before + after < 0:
             raise ValueError(
                 f"pad: `pad_width` {(before, after)} crops more than axis {axis} has, "
                 f"which is {size}."
@@ -57,6 +57,16 @@ def read_widths(pad_width: Any, shape: tuple[int, ...], mode: str) -> Widths:
                 "Use mode 'constant', or a `pad_width` of 0 there."
             )
     return widths
+
+
+def _is_symbolic(widths: np.ndarray, mode: str) -> bool:
+    """Whether widths depend on a size that `jax.export` leaves open. Those cannot crop."""
+    flags = [jax.export.is_symbolic_dim(width) for width in widths.flat if type(width) is not int]
+    return mode == "constant" and bool(flags) and all(flags)
+
+
+def crop_of(width: int) -> int:
+    return 0 if jax.export.is_symbolic_dim(width) else min(width, 0)
 
 
 def _from_axes(pad_width: Mapping[Any, Any], ndim: int) -> list[Any]:
@@ -75,7 +85,7 @@ def read_fill(constant_values: Any, dtype: Any, ndim: int) -> Any:
     if type(constant_values) in (int, float) and constant_values:
         return _scalar_fill(constant_values, dtype)
     leaves, tree = jax.tree.flatten(constant_values)
-    if not leaves:
+    if not leaves or isinstance(constant_values, Mapping):
         raise TypeError(f"pad: `constant_values` is {constant_values!r}. Pass numbers.")
     cast = jax.tree.unflatten(tree, [_cast(leaf, dtype) for leaf in leaves])
     is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
@@ -98,8 +108,7 @@ def _cast(value: Any, dtype: Any) -> Any:
     is_exact = not jnp.issubdtype(dtype, jnp.inexact)
     if isinstance(value, jax.core.Tracer):
         # Its value cannot be checked, so its type must vouch for it.
-        with jax.numpy_dtype_promotion("standard"):
-            fits = jnp.result_type(value, dtype) == dtype
+        fits = np.can_cast(value.dtype, dtype)
         if (is_exact and not fits) or (jnp.iscomplexobj(value) and dtype.kind != "c"):
             raise TypeError(
                 f"pad: `constant_values` is a traced {value.dtype}, which {dtype} may not hold. "

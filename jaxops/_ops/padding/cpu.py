@@ -21,6 +21,8 @@ _MAX_SELECTS = 8
 """Each select costs every element of the row, so past this many another way is quicker."""
 _MAX_READS = 27
 """The same, where selects on several axes multiply."""
+_MAX_AXES = 3
+"""The program that folds strips in place triples in length with each padded axis."""
 _SHORT_ROW, _LONG_ROW = 8, 1024
 """A shorter row does not fill a vector. A longer one has too few ends to check each element for."""
 
@@ -79,6 +81,8 @@ def _source_index(iota: Array, size: int, width: tuple[int, int], mode: str) -> 
 
 
 def fold(grad: Array, widths: Widths, mode: str) -> Array:
+    if sum(map(any, widths)) > _MAX_AXES:
+        return portable.fold(grad, widths, mode)
     return convert(_fold(grad, widths, mode), grad.dtype)
 
 

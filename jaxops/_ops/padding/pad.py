@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 from jaxops._autodiff import differentiable
 from jaxops._ops import arrays
 from jaxops._ops.padding import borders
-from jaxops._ops.padding.arguments import Widths, read_fill, read_widths
-from jaxops._ops.padding.strips import span
+from jaxops._ops.padding.arguments import Widths, crop_of, read_fill, read_widths
+from jaxops._ops.padding.strips import fill_axis, span
 
 
 def pad(
@@ -40,7 +40,8 @@ def pad(
     if type(constant_values) is int and constant_values == 0:
         return _pad(x, None, widths, mode)
     if mode != "constant":
-        if isinstance(constant_values, jax.core.Tracer) or np.any(constant_values):
+        fills = jax.tree.leaves(constant_values)
+        if any(isinstance(fill, jax.core.Tracer) or np.any(fill) for fill in fills):
             raise ValueError(
                 f"pad: `constant_values` has no effect in mode {mode!r}. Leave it out."
             )
@@ -51,14 +52,15 @@ def pad(
 @arrays.compiled("widths", "mode")
 def _pad(x: Array, fill: Array | None, widths: Widths, mode: str) -> Array:
     sharding = jax.typeof(x).sharding
+    entries = list(sharding.spec.partitions)
     spec = [
-        None if any(width) else entry for entry, width in zip(sharding.spec, widths, strict=True)
+        entry if width == (0, 0) else None for entry, width in zip(entries, widths, strict=True)
     ]
-    if spec == list(sharding.spec):
+    if spec == entries:
         return _pad_whole_axes(x, fill, widths, mode)
     # On an explicit mesh, gather the padded axes, and split them again where they still divide.
     y = _pad_whole_axes(jax.reshard(x, sharding.update(spec=jax.P(*spec))), fill, widths, mode)
-    for axis, entry in enumerate(sharding.spec):
+    for axis, entry in enumerate(entries):
         names = entry if isinstance(entry, tuple) else (entry,) if entry else ()
         if y.shape[axis] % math.prod(sharding.mesh.shape[name] for name in names) == 0:
             spec[axis] = entry
@@ -66,15 +68,15 @@ def _pad(x: Array, fill: Array | None, widths: Widths, mode: str) -> Array:
 
 
 def _pad_whole_axes(x: Array, fill: Array | None, widths: Widths, mode: str) -> Array:
-    grown = tuple((max(before, 0), max(after, 0)) for before, after in widths)
-    cropped = [(min(before, 0), min(after, 0), 0) for before, after in widths]
+    grown = tuple((before - crop_of(before), after - crop_of(after)) for before, after in widths)
+    cropped = [(crop_of(before), crop_of(after), 0) for before, after in widths]
     restored = [(-before, -after, 0) for before, after, _ in cropped]
     fills = () if fill is None else (fill,)
     fill_shape = None if fill is None else fill.shape
 
     def value(x: Array, *fill: Array) -> Array:
         y = _fill(x, grown, *fill) if mode == "constant" else borders.extend(x, grown, mode)
-        return _zero_pad(y, cropped)
+        return arrays.typed_like(_zero_pad(y, cropped), x)
 
     def backward(wants_fill: Any, grad: Array) -> list[Array | None]:
         grad = _zero_pad(grad, restored)
@@ -94,7 +96,7 @@ def _pad_whole_axes(x: Array, fill: Array | None, widths: Widths, mode: str) -> 
 
 
 def _zero_pad(x: Array, config: list[tuple[int, int, int]]) -> Array:
-    if all(max(row) <= 0 for row in config):
+    if all(crop_of(width) == width for row in config for width in row):
         starts = [-before for before, _, _ in config]
         return lax.slice(
             x, starts, [n + after for n, (_, after, _) in zip(x.shape, config, strict=True)]
@@ -108,10 +110,9 @@ def _fill(x: Array, widths: Widths, fill: Array | None = None) -> Array:
         return lax.pad(x, value, [(*width, 0) for width in widths])
     fill = jnp.broadcast_to(fill, (x.ndim, 2))
     for axis, (before, after) in enumerate(widths):  # Corners belong to the later axis.
-        for side, width in enumerate(((before, 0, 0), (0, after, 0))):
-            if any(width):
-                config = [width if other == axis else (0, 0, 0) for other in range(x.ndim)]
-                x = lax.pad(x, fill[axis, side], config)
+        for side, width in enumerate(((before, 0), (0, after))):
+            if width != (0, 0):
+                x = fill_axis(x, axis, *width, fill[axis, side])
     return x
 
 
@@ -120,7 +121,7 @@ def _fill_gradient(grad: Array, widths: Widths, shape: Any) -> Array:
     rows = []
     for axis, (before, after) in reversed(list(enumerate(widths))):
         end = grad.shape[axis] - after
-        if before or after:
+        if (before, after) != (0, 0):
             sides = span(grad, axis, 0, before), span(grad, axis, end, end + after)
             rows.append(jnp.stack([jnp.sum(side) for side in sides]))
             grad = span(grad, axis, before, end)

@@ -4,7 +4,7 @@ from jax import Array, lax
 
 from jaxops._ops.arrays import convert, widen
 from jaxops._ops.padding.arguments import Widths
-from jaxops._ops.padding.strips import span, strips, zero_extend
+from jaxops._ops.padding.strips import fill_axis, span, strips
 
 
 def extend(x: Array, widths: Widths, mode: str) -> Array:
@@ -30,5 +30,5 @@ def fold_axis(grad: Array, axis: int, width: tuple[int, int], mode: str) -> Arra
     for strip in strips(mode, axis, size, width):
         low, high = strip.source
         folded = strip.fold(span(grad, axis, *strip.place(before)))
-        total += zero_extend(folded, axis, low, size - high)
+        total += fill_axis(folded, axis, low, size - high)
     return total

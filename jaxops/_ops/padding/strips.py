@@ -17,9 +17,9 @@ def span(x: Array, axis: int, start: int, stop: int) -> Array:
     return lax.slice_in_dim(x, start, stop, axis=axis)
 
 
-def zero_extend(x: Array, axis: int, before: int, after: int) -> Array:
+def fill_axis(x: Array, axis: int, before: int, after: int, fill: Array | None = None) -> Array:
     config = [(before, after, 0) if other == axis else (0, 0, 0) for other in range(x.ndim)]
-    return lax.pad(x, np.zeros((), x.dtype), config)
+    return lax.pad(x, np.zeros((), x.dtype) if fill is None else fill, config)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,12 +96,12 @@ class Strip:
         if not self.is_wide:
             return grad if self.mode == "wrap" else lax.rev(grad, [axis])
         phase = self.position % self._period
-        grad = zero_extend(grad, axis, phase, -(phase + self.width) % self._period)
+        grad = fill_axis(grad, axis, phase, -(phase + self.width) % self._period)
         grad = _sum_repeats(grad, axis, self._period)
         if self.mode == "wrap":
             return grad
         back = lax.rev(span(grad, axis, self.size, self._period), [axis])
-        return span(grad, axis, 0, self.size) + zero_extend(back, axis, self._skip, self._skip)
+        return span(grad, axis, 0, self.size) + fill_axis(back, axis, self._skip, self._skip)
 
 
 def _resized(x: Array, axis: int, sizes: tuple[int, ...], replacing: int = 1) -> Array:

@@ -1,0 +1,66 @@
+"""Outside jit, the host is called directly: nothing compiles, and exceptions stay themselves."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import find_top_trace
+
+from jaxops._bridge import host, transports
+from jaxops._bridge.call import Call
+from jaxops._bridge.signature import Shape
+from jaxops._bridge.threads import enclosing
+
+with jax.core.eval_context():
+    _NO_TRACE = find_top_trace(())
+
+# Far quicker than device_put. The results go to the device that the operand is on.
+_place = jax.jit(lambda operand, *results: results, keep_unused=True)
+
+
+def is_eager() -> bool:
+    """Whether no transformation is under way."""
+    return find_top_trace(()) is _NO_TRACE
+
+
+class EagerCall:
+    """A call on concrete operands of known shapes. `bind` is the same call, for a program."""
+
+    def __init__(self, call: Call, shapes: Sequence[Shape], bind: Callable[..., Any]) -> None:
+        self._call, self._shapes, self._bind = call, shapes, bind
+        self._runners: dict[Any, Callable[..., Any]] = {}
+        # A program would keep other static values alive, and Numba's would hold copies of them.
+        self._has_native_loop = any(call.looped) and call.rule.is_numba and call.statics.plain
+
+    def __call__(self, operands: Sequence[Any]) -> Sequence[jax.Array]:
+        can_compile = not jax.config.jax_disable_jit  # type: ignore[attr-defined]
+        anchor, arrays = None, []
+        for x in operands:
+            if not isinstance(x, jax.Array):
+                x = np.asarray(x, jax.typeof(x).dtype)
+            elif can_compile and len(x.sharding.device_set) > 1:
+                return self._program()(*operands)
+            elif anchor is None and x.committed:
+                anchor = x
+            arrays.append(x)
+        if self._has_native_loop and can_compile:
+            # After a failure, the direct call below raises the exception itself.
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                return jax.block_until_ready(self._program()(*operands))
+
+        run = self._runners.get(inside := enclosing.value)
+        if run is None:
+            run = self._runners[inside] = transports.allocating_runner(self._call, self._shapes)
+        try:
+            results = run(*arrays)
+        except Exception as error:
+            host.explain(self._call, error)
+            raise
+        return _place(anchor, *results) if can_compile else jax.device_put(results)
+
+    def _program(self) -> Callable[..., Any]:
+        call = self._call
+        return call.op.cached((call, "program"), jax.jit, functools.partial(self._bind, call=call))
