@@ -20,9 +20,8 @@ class Primitive(core.Primitive):
     multiple_results = True
 
     def __call__(self, *operands: Any, **params: Any) -> list[jax.Array]:
-        return self.bind(
-            *operands, **params, lease=core.Jaxpr((), (), (), (), debug_info=_NO_SOURCE)
-        )
+        lease = core.Jaxpr((), (), (), (), debug_info=_NO_SOURCE)
+        return self.bind(*operands, **params, lease=lease)
 
 
 def varying_axes(*arrays: Any) -> frozenset[Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -16,7 +17,7 @@ from jaxops._bridge.call import Call, Slot
 from jaxops._bridge.eager import is_eager
 from jaxops._bridge.invoke import invoker, reader
 from jaxops._bridge.parameters import Rule
-from jaxops._bridge.primitive import host_call_p
+from jaxops._bridge.primitive import host_call_p, run_now
 from jaxops._bridge.results import Expected
 from jaxops._linear import Arrays, linear_map, replaced, tangent_types, transposed
 from jaxops._primitive import vary_alike
@@ -47,6 +48,7 @@ class _Derivative:
         self.smooth = [i for i, spec in enumerate(layout.outputs) if spec.differentiable]
         self.output_types = [self._outputs[i].to_tangent_aval() for i in self.smooth]
 
+        self.no_tangents = [ad.Zero(aval.to_tangent_aval()) for aval in self._outputs]
         self.input_types = [self._inputs[i].to_tangent_aval() for i in wanted]
 
         self._backward = self._call(op.backward) if op.backward else None
@@ -96,7 +98,8 @@ class _Derivative:
         return [seeds[slot.position] if slot.role == "seed" else known[slot] for slot in call.slots]
 
     def _cross(self, call: Call, known: Mapping[Slot, Any], seeds: Arrays) -> Arrays:
-        return host_call_p(*self._operands(call, known, seeds), call=call)
+        cross = run_now if is_eager() else host_call_p
+        return cross(*self._operands(call, known, seeds), call=call)
 
     def push(self, residuals: Arrays, tangents: Arrays) -> Arrays:
         known = dict(zip(self.residuals, residuals, strict=True))
@@ -220,8 +223,9 @@ def _jvp(operands: Arrays, tangents: Sequence[Any], *, call: Call, **_: Any) -> 
     moved = linear_map(
         derivative.push, derivative.pull, residuals, vectors, derivative.output_types
     )
-    results = results[: len(call.results)]
-    return results, replaced([_no_tangent(x) for x in results], derivative.smooth, moved)
+    results, count = results[: len(call.results)], len(derivative.no_tangents)
+    zeros = [*derivative.no_tangents, *map(_no_tangent, results[count:])]
+    return results, replaced(zeros, derivative.smooth, moved)
 
 
 def _no_tangent(x: jax.Array) -> ad.Zero:
@@ -246,5 +250,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call, **_: Any) 
     return replaced([None] * len(operands), wanted, derivative.pull(residuals, seeds))
 
 
+# JAX reads the signature for each eager gradient, which would cost more than a small op does.
+_jvp.__signature__ = inspect.signature(_jvp)  # type: ignore[attr-defined]
 ad.primitive_jvps[host_call_p] = _jvp
 ad.primitive_transposes[host_call_p] = _transpose

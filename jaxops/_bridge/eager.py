@@ -41,9 +41,9 @@ class EagerCall:
         for x in operands:
             if not isinstance(x, jax.Array):
                 x = np.asarray(x, jax.typeof(x).dtype)
-            elif can_compile and len(x.sharding.device_set) > 1:
-                return self._program()(*operands)
-            elif anchor is None and x.committed:
+            elif x.committed:  # Any other is on one device.
+                if can_compile and len(x.sharding.device_set) > 1:
+                    return self._program()(*operands)
                 anchor = x
             arrays.append(x)
         if self._has_native_loop and can_compile:

@@ -25,7 +25,7 @@ from jaxops._primitive import vary_alike
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_NO_STATICS = Statics({})
+_flatten = jax.tree_util.default_registry.flatten
 
 
 class CustomOp:
@@ -36,6 +36,7 @@ class CustomOp:
         self.__name__ = _name_of(fn)
         self._definition = Definition(self.__name__, fn, options)
         self.__signature__ = self._definition.interface.signature
+        self._cached_plan = functools.lru_cache(256)(self._plan)
 
     def __repr__(self) -> str:
         return f"<custom op {self.__name__}{self.__signature__}>"
@@ -51,14 +52,11 @@ class CustomOp:
         op = self._definition
         try:
             inputs, omitted, values = op.interface.split(args, kwargs)
-            statics = Statics(values) if values else _NO_STATICS
-            leaves, tree = jax.tree.flatten(inputs)
+            statics = Statics(values) if values else None
+            leaves, tree = _flatten(inputs)
             avals = self._types(leaves, tree)
-            if statics.plain:
-                key = (tree, avals, omitted, statics.key, jax.enable_x64.value)
-                call, eager = op.cached(key, self._plan, tree, avals, omitted, statics)
-            else:
-                call, eager = self._plan(tree, avals, omitted, statics)
+            plan = self._cached_plan if statics is None or statics.plain else self._plan
+            call, eager = plan(tree, avals, omitted, statics, jax.enable_x64.value)
         except (TypeError, ValueError):
             with naming(op.name):
                 raise
@@ -96,10 +94,18 @@ class CustomOp:
         return tuple(avals)
 
     def _plan(
-        self, tree: PyTreeDef, avals: Any, omitted: tuple[int, ...], statics: Statics
+        self,
+        tree: PyTreeDef,
+        avals: Any,
+        omitted: tuple[int, ...],
+        statics: Statics | None,
+        x64: bool,
     ) -> tuple[Call, EagerCall | None]:
-        """The forward call and, if the inputs are its operands as they stand, its eager form."""
-        op = self._definition
+        """The forward call and, if the inputs are its operands as they stand, its eager form.
+
+        `x64` decides dtypes, so it is part of the cache's key.
+        """
+        op, statics = self._definition, statics or Statics({})
         layout = plan_layout(op.interface, op.options, tree, avals, omitted, statics)
         looped = (not op.options.vectorized,) * layout.batch_rank
         is_ready = all(

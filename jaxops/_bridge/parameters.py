@@ -89,14 +89,16 @@ class Interface:
         self.takes_any_static = any(p.kind is Parameter.VAR_KEYWORD for p in own)
         self.input_names = [p.name for p in self.inputs] + ([self.rest] if self.rest else [])
         self._defaults = {k: v for k, v in self.statics.items() if v is not Parameter.empty}
+        self._needs_statics = len(self._defaults) < len(self.statics)
         self._zero_copy = zero_copy
 
     def split(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> tuple[tuple[Any, ...], tuple[int, ...], dict[str, Any]]:
         """A call's inputs, the positions of those that it omits, and its static parameters."""
-        statics = {**self._defaults, **kwargs}
-        if len(args) == len(self.inputs) and statics.keys() == self.statics.keys():
+        statics = {**self._defaults, **kwargs} if kwargs else self._defaults
+        is_complete = statics.keys() == self.statics.keys() if kwargs else not self._needs_statics
+        if is_complete and len(args) == len(self.inputs):
             return args, (), statics
         try:
             bound = self.signature.bind(*args, **kwargs).arguments
@@ -108,8 +110,8 @@ class Interface:
         # Any other default stays with the function, exactly as it was written.
         defaults = {p.name: p.default for p in self.inputs if isinstance(p.default, jax.Array)}
         inputs = [bound.get(p.name, defaults.get(p.name)) for p in self.inputs]
-        for parameter in self.inputs:
-            statics.pop(parameter.name, None)
+        positional = {p.name for p in self.inputs}
+        statics = {name: value for name, value in statics.items() if name not in positional}
         omitted = [
             i for i, p in enumerate(self.inputs) if p.name not in bound and inputs[i] is None
         ]

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.interpreters import batching, mlir
 from jax.interpreters import partial_eval as pe
 
@@ -19,8 +18,8 @@ from jaxops._primitive import Primitive, vary_alike
 host_call_p = Primitive("jaxops_host_call")
 
 
-def _run_now(*operands: Any, call: Call, **_: Any) -> Sequence[jax.Array]:
-    shapes = tuple(map(np.shape, operands))
+def run_now(*operands: Any, call: Call, **_: Any) -> Sequence[jax.Array]:
+    shapes = tuple([getattr(x, "shape", ()) for x in operands])
     return call.cached(shapes, EagerCall, call, shapes, host_call_p)(operands)
 
 
@@ -85,7 +84,7 @@ def _lower(ctx: Any, *operands: Any, call: Call, on_cpu: bool, **_: Any) -> Any:
     return mlir.lower_fun(functools.partial(transports.through_pure_callback, call))(ctx, *operands)
 
 
-host_call_p.def_impl(_run_now)
+host_call_p.def_impl(run_now)
 host_call_p.def_abstract_eval(lambda *avals, call, **_: sharding.result_types(call, avals))
 batching.fancy_primitive_batchers[host_call_p] = _batch
 pe.dce_rules[host_call_p] = _drop_unused

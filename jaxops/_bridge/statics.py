@@ -16,7 +16,7 @@ class Statics(Mapping[str, Any]):
         self._values = values
         self.plain = True
         """Whether a cache may hold these without keeping any object of the user's alive."""
-        self.key = tuple([(name, self._key_of(name, value)) for name, value in values.items()])
+        self._key = tuple([(name, self._key_of(name, value)) for name, value in values.items()])
 
     def _key_of(self, name: str, value: Any) -> object:
         if isinstance(value, _PLAIN):
@@ -48,10 +48,10 @@ class Statics(Mapping[str, Any]):
         return len(self._values)
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Statics) and self.key == other.key
+        return isinstance(other, Statics) and self._key == other._key
 
 
 def _holds_jax_array(value: Any) -> bool:
