@@ -58,10 +58,10 @@ def pytorch() -> Iterator[Case]:
         return nn.TransformerEncoderLayer(128, 4, 384, dropout=0, batch_first=True)
 
     for name, make, shape in (
-        ("dense, long batch", functools.partial(dense, 256), (1100, 256)),
-        ("dense, many weights", functools.partial(dense, 768), (100, 768)),
-        ("convolutions", convolutions, (10, 24, 40, 40)),
-        ("attention", attention, (8, 100, 128)),
+        ("dense, long batch", functools.partial(dense, 256), (1550, 256)),
+        ("dense, many weights", functools.partial(dense, 768), (180, 768)),
+        ("convolutions", convolutions, (14, 24, 40, 40)),
+        ("attention", attention, (12, 100, 128)),
     ):
         build = functools.partial(_contenders, make, shape, "grad")
         yield Case(f"{name}, grad, float32{list(shape)}", build, "10 ms")
