@@ -143,7 +143,7 @@ def _case(
 
 def operators() -> Iterator[Case]:
     """Every operator, called every way, at three sizes and in two dtypes."""
-    sizes = {"tiny": (3, 5, 7, 9), "medium": (6, 19, 23, 29), "large": (12, 37, 67, 71)}
+    sizes = {"tiny": (2, 3, 4, 5), "medium": (6, 19, 23, 29), "large": (12, 37, 67, 71)}
     for (name, op), way, size, dtype in itertools.product(
         OPERATORS.items(), ways.WAYS, sizes, ("float32", "bfloat16")
     ):

@@ -17,6 +17,7 @@ def differentiable(
     backward: Callable[[Any, jax.Array], Sequence[jax.Array | None]],
     *,
     is_linear: bool = False,
+    shifts_first: bool = False,
 ) -> Callable[..., jax.Array]:
     """`value`, as a `custom_vjp` that works under every transformation.
 
@@ -26,6 +27,8 @@ def differentiable(
             input, whether it is being differentiated.
         backward: `backward(saved, cotangent)` returns a gradient, or `None`, for each input.
         is_linear: `value` is linear in its inputs, and so is its own tangent map.
+        shifts_first: `value` only adds something to its first input, whose tangent is then passed
+            on as it is. Outside jit, that saves a copy.
     """
 
     def forward(*inputs: Any) -> tuple[jax.Array, Any]:
@@ -37,8 +40,21 @@ def differentiable(
     reverse_only.defvjp(forward, lambda saved, g: tuple(backward(saved, g)), symbolic_zeros=True)
     # JAX can transpose `value`, where it is linear, but not a custom_vjp.
     op = jax.custom_jvp(value)
-    op.defjvp(functools.partial(_jvp, reverse_only, op if is_linear else None), symbolic_zeros=True)
+    jvp = functools.partial(_jvp, reverse_only, op if is_linear else None)
+    op.defjvp(
+        functools.partial(_shifted_jvp, op, jvp) if shifts_first else jvp, symbolic_zeros=True
+    )
     return lambda *inputs: op(*vary_alike(inputs))
+
+
+def _shifted_jvp(
+    op: Callable[..., jax.Array], jvp: Callable[..., Any], inputs: Arrays, tangents: Sequence[Any]
+) -> tuple[jax.Array, jax.Array]:
+    first, *others = tangents
+    if all(isinstance(tangent, SymbolicZero) for tangent in others):
+        return op(*inputs), first
+    result, shift = jvp(inputs, [SymbolicZero(jax.typeof(inputs[0])), *others])
+    return result, shift if isinstance(first, SymbolicZero) else first + shift
 
 
 def _jvp(

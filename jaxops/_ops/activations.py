@@ -15,16 +15,12 @@ from jax.typing import ArrayLike
 
 from jaxops._ops import arrays, elementary
 from jaxops._ops.arrays import compiled
-from jaxops._ops.elementary import exp_within, expm1_within, quotient, reach
+from jaxops._ops.elementary import clamp, exp_within, expm1_negative, quotient, reach
 from jaxops._ops.elementwise import activation
 
 
 def _positive_part(x: Array) -> Array:
     return lax.max(x, lax.full_like(x, 0))
-
-
-def _clamp(x: Array, low: float, high: float) -> Array:
-    return jnp.minimum(jnp.maximum(x, low), high)
 
 
 @compiled()
@@ -65,14 +61,9 @@ def sqrt(x: ArrayLike) -> Array:
 @compiled()
 def exp(x: ArrayLike) -> Array:
     """`e ** x`. Saves the output."""
-
-    def fast(x: Array) -> Array:
-        return exp_within(_clamp(x, reach(x).zero, reach(x).infinite))
-
-    def value(x: Array) -> Array:
-        return elementary.by_platform(fast, lax.exp, x)
-
-    return activation("exp", x, value=value, slope=lambda y: y, saves="output", holomorphic=True)
+    return activation(
+        "exp", x, value=elementary.exp, slope=lambda y: y, saves="output", holomorphic=True
+    )
 
 
 @compiled()
@@ -88,33 +79,29 @@ def tanh(x: ArrayLike) -> Array:
     )
 
 
-def _sigmoid(x: Array) -> Array:
-    odds = exp_within(_clamp(x, reach(x).zero, reach(x).dominant))
-    return quotient(odds, 1 + odds)
-
-
 @compiled()
 def sigmoid(x: ArrayLike) -> Array:
     """`1 / (1 + exp(-x))`. Saves the output, and takes the slope from it."""
-    return activation("sigmoid", x, value=_sigmoid, slope=lambda y: y * (1 - y), saves="output")
+    return activation(
+        "sigmoid", x, value=elementary.sigmoid, slope=lambda y: y * (1 - y), saves="output"
+    )
 
 
 def _softplus(x: Array) -> Array:
-    small = exp_within(jnp.maximum(-jnp.abs(x), reach(x).zero))
-    return jnp.where(x > 0, x, 0) + elementary.log1p_unit(small)
+    return jnp.where(x > 0, x, 0) + elementary.log1p_exp_negative(-jnp.abs(x))
 
 
 @compiled()
 def softplus(x: ArrayLike) -> Array:
     """`log(1 + exp(x))`. Saves the input."""
-    return activation("softplus", x, value=_softplus, slope=_sigmoid)
+    return activation("softplus", x, value=_softplus, slope=elementary.sigmoid)
 
 
 @compiled()
 def log_sigmoid(x: ArrayLike) -> Array:
     """`log(sigmoid(x))`. Saves the input."""
     return activation(
-        "log_sigmoid", x, value=lambda x: -_softplus(-x), slope=lambda x: _sigmoid(-x)
+        "log_sigmoid", x, value=lambda x: -_softplus(-x), slope=lambda x: elementary.sigmoid(-x)
     )
 
 
@@ -123,7 +110,7 @@ def softsign(x: ArrayLike) -> Array:
     """`x / (1 + |x|)`. Saves the input."""
 
     def value(x: Array) -> Array:
-        x = _clamp(x, -1e18, 1e18)
+        x = clamp(x, -1e18, 1e18)
         return x / (1 + jnp.abs(x))
 
     return activation("softsign", x, value=value, slope=lambda x: jnp.square(1 / (1 + jnp.abs(x))))
@@ -145,7 +132,7 @@ def silu(x: ArrayLike) -> Array:
         return x / (1 + exp_within(-jnp.minimum(x, reach(x).dominant)))
 
     def slope(x: Array) -> Array:
-        x = _clamp(x, reach(x).zero, reach(x).dominant)
+        x = clamp(x, reach(x).zero, reach(x).dominant)
         return _gate_slope(x, x)
 
     return activation("silu", x, value=value, slope=slope)
@@ -171,7 +158,7 @@ def _gelu_tanh(x: Array) -> Array:
 
 
 def _gelu_tanh_slope(x: Array) -> Array:
-    x = _clamp(x, _gelu_input(reach(x).zero), _gelu_input(reach(x).dominant))
+    x = clamp(x, _gelu_input(reach(x).zero), _gelu_input(reach(x).dominant))
     return _gate_slope(_gelu_logit(x), x * (_LINEAR + 3 * _CUBIC * (x * x)))
 
 
@@ -211,7 +198,7 @@ def mish(x: ArrayLike) -> Array:
         return x * (n / (n + 2))
 
     def slope(x: Array) -> Array:
-        x = _clamp(x, reach(x).zero, 0.6 * reach(x).dominant)  # Here e is squared.
+        x = clamp(x, reach(x).zero, 0.6 * reach(x).dominant)  # Here e is squared.
         e = exp_within(x)
         n = e * (e + 2)
         return quotient(n * (n + 2) + 4 * x * (n - e), jnp.square(n + 2))
@@ -225,7 +212,7 @@ def _negative_part(x: Array) -> Array:
 
 
 def _elu(x: Array, alpha: ArrayLike) -> Array:
-    return jnp.where(x > 0, x, alpha * expm1_within(jnp.maximum(x, reach(x).zero)))
+    return jnp.where(x > 0, x, alpha * expm1_negative(x))
 
 
 def _elu_slope(x: Array, alpha: ArrayLike) -> Array:
@@ -240,7 +227,7 @@ def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
         x,
         value=_elu,
         slope=_elu_slope,
-        parameters={"alpha": (alpha, lambda x, _: expm1_within(_negative_part(x)))},
+        parameters={"alpha": (alpha, lambda x, _: expm1_negative(_negative_part(x)))},
     )
 
 

@@ -82,7 +82,7 @@ def _add(x: Array, bias: Array) -> Array:
     def value(x: Array, bias: Array) -> Array:
         return convert(widen(x) + bias, x.dtype)
 
-    return differentiable(value, lambda *_: None, backward)(x, bias)
+    return differentiable(value, lambda *_: None, backward, shifts_first=True)(x, bias)
 
 
 def _mul(x: Array, weight: Array) -> Array:

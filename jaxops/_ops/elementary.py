@@ -5,13 +5,15 @@ are evaluated in pairs of terms: one long chain would leave the CPU waiting on e
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+from jaxops._ops.tuning import tuned_or_plain
 
 _LN2 = math.log(2)
 # (2**f - 1) / f on [-1/2, 1/2]: for 2**f to 0.8 eps, and for 2**f - 1 to 3.7 eps.
@@ -39,6 +41,10 @@ def reach(x: Array) -> Reach:
     return Reach(-87.35, 21.5, 89.0) if x.dtype == np.float32 else Reach(-750.0, 43.0, 710.0)
 
 
+def clamp(x: Array, low: float, high: float) -> Array:
+    return jnp.minimum(jnp.maximum(x, low), high)
+
+
 def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
     pairs = [coefficients[i : i + 2] for i in range(0, len(coefficients), 2)]
     *terms, total = [pair[0] + pair[1] * x if len(pair) == 2 else pair[0] for pair in pairs]
@@ -59,42 +65,72 @@ def _doubled_in_base_e(coefficients: Sequence[float]) -> list[float]:
     return [2 * c / _LN2 ** (i + 1) for i, c in enumerate(coefficients)]
 
 
-def by_platform(cpu: Callable[[Array], Array], plain: Callable[[Array], Array], x: Array) -> Array:
-    """`cpu(x)` for float32 on a CPU. Accelerators have these functions in hardware."""
-    return lax.platform_dependent(x, cpu=cpu, default=plain) if x.dtype == np.float32 else plain(x)
+def _exp(x: Array) -> Array:
+    scale, r = _reduce(x)
+    return scale * _polynomial(r, [2, *_doubled_in_base_e(_EXP2)])
+
+
+def _plain_exp(x: Array) -> Array:
+    return jnp.where(x < reach(x).zero + 0.3, 0, lax.exp(x))
 
 
 @jax.custom_jvp
 def exp_within(x: Array) -> Array:
     """`exp(x)`, for `x` within its `reach`."""
-
-    def fast(x: Array) -> Array:
-        scale, r = _reduce(x)
-        return scale * _polynomial(r, [2, *_doubled_in_base_e(_EXP2)])
-
-    return by_platform(fast, lambda x: jnp.where(x < reach(x).zero + 0.3, 0, lax.exp(x)), x)
+    return tuned_or_plain(_exp, _plain_exp, x)
 
 
 exp_within.defjvps(lambda tangent, result, x: result * tangent)
 
 
+def _expm1(x: Array) -> Array:
+    scale, r = _reduce(jnp.maximum(x, reach(x).zero))
+    return (scale * r) * _polynomial(r, _doubled_in_base_e(_EXP2M1)) + (2 * scale - 1)
+
+
 @jax.custom_jvp
-def expm1_within(x: Array) -> Array:
-    """`expm1(x)`, for `x` from the start of its `reach` to 0."""
-
-    def fast(x: Array) -> Array:
-        scale, r = _reduce(x)
-        return (scale * r) * _polynomial(r, _doubled_in_base_e(_EXP2M1)) + (2 * scale - 1)
-
-    return by_platform(fast, lax.expm1, x)
+def expm1_negative(x: Array) -> Array:
+    """`expm1(x)`, for `x` up to 0."""
+    return tuned_or_plain(_expm1, lax.expm1, x)
 
 
-expm1_within.defjvps(lambda tangent, result, x: exp_within(x) * tangent)
+expm1_negative.defjvps(lambda tangent, _, x: exp_within(jnp.maximum(x, reach(x).zero)) * tangent)
 
 
-def log1p_unit(x: Array) -> Array:
-    """`log1p(x)`, for `x` from 0 to 1."""
-    return x * _polynomial(x, _LOG1P) if x.dtype == np.float32 else lax.log1p(x)
+def _log1p_exp(x: Array) -> Array:
+    small = _exp(jnp.maximum(x, reach(x).zero))
+    return small * _polynomial(small, _LOG1P)
+
+
+def _plain_log1p_exp(x: Array) -> Array:
+    return lax.log1p(lax.exp(x))
+
+
+def log1p_exp_negative(x: Array) -> Array:
+    """`log1p(exp(x))`, for `x` up to 0."""
+    return tuned_or_plain(_log1p_exp, _plain_log1p_exp, x)
+
+
+def _any_exp(x: Array) -> Array:
+    return _exp(clamp(x, reach(x).zero, reach(x).infinite))
+
+
+def exp(x: Array) -> Array:
+    # XLA's own counts as no operation, so it stays on the caller's thread at any size.
+    return tuned_or_plain(_any_exp, lax.exp, x, small=1 << 17)
+
+
+def _sigmoid(x: Array) -> Array:
+    odds = _exp(clamp(x, reach(x).zero, reach(x).dominant))
+    return odds / (1 + odds)
+
+
+@jax.custom_jvp
+def sigmoid(x: Array) -> Array:
+    return tuned_or_plain(_sigmoid, lax.logistic, x)
+
+
+sigmoid.defjvps(lambda tangent, result, x: result * sigmoid(-x) * tangent)
 
 
 @jax.custom_jvp

@@ -125,11 +125,29 @@ def operator(name):
     return special.get(name) or getattr(jaxops, name)
 
 
-def value_and_slope(name, x):
+TINY, LARGE = 256, 140_000
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def both_passes(name, x):
     value, pullback = jax.vjp(operator(name), x)
-    slope = pullback(jnp.ones_like(value))[0]
-    assert value.dtype == slope.dtype == x.dtype
-    return [np.asarray(array).astype(float) for array in (value, slope)]
+    return value, pullback(jnp.ones_like(value))[0]
+
+
+def in_arrays_of(size, fn, x):
+    """The results of `fn` for `x`, which it is given in arrays of `size` elements."""
+    pieces = np.resize(x, (-(-x.size // size), size))
+    columns = zip(*map(fn, pieces), strict=True)
+    return [np.concatenate(column)[: x.size].reshape(x.shape) for column in columns]
+
+
+def value_and_slope(name, x):
+    """Each twice: tiny arrays take the formulas that accelerators do, and large ones the CPU's."""
+    results = [
+        in_arrays_of(size, functools.partial(both_passes, name), x) for size in (TINY, LARGE)
+    ]
+    assert np.asarray(results).dtype == x.dtype
+    return np.swapaxes(results, 0, 1).astype(float)
 
 
 def assert_within_bound(name, x, exact):
@@ -148,7 +166,7 @@ def assert_within_bound(name, x, exact):
             overflows = np.isinf(actual) & (np.sign(actual) * true + bound > largest)
         wrong = ~((error <= bound) | overflows)
         assert not wrong.any(), (
-            f"{what} at {x[wrong][:3]}: {actual[wrong][:3]}, not {true[wrong][:3]}"
+            f"{what} at {x[wrong.any(0)][:3]}: {actual[wrong][:3]}, not {true[wrong.any(0)][:3]}"
         )
 
 
@@ -236,10 +254,9 @@ LIMITS = dict.fromkeys(
 def test_limits_and_nan(name, dtype, x64):
     value, slope = value_and_slope(name, np.array([-INF, INF, np.nan], dtype))
     rtol = float(jnp.finfo(dtype).eps) if name == "selu" else 0
-    np.testing.assert_allclose(
-        [value[:2], slope[:2]], np.array(LIMITS[name], dtype).astype(float), rtol
-    )
-    assert np.isnan(value[2])
+    for limits in zip(value[:, :2], slope[:, :2], strict=True):
+        np.testing.assert_allclose(limits, np.array(LIMITS[name], dtype).astype(float), rtol)
+    assert np.isnan(value[:, 2]).all()
 
 
 @pytest.mark.parametrize("name", EXACT)
@@ -250,15 +267,15 @@ def test_second_derivative(name):
     x = x[x != 0] if name == "softsign" else x
     with np.errstate(all="ignore"):
         expected = EXACT[name](Np, x.astype(float))[2] + 0 * x
-    np.testing.assert_allclose(
-        jax.jit(jax.vmap(jax.hessian(operator(name))))(x), expected, 1e-5, 2e-6
-    )
+    second = jax.jit(lambda x: [jax.vmap(jax.hessian(operator(name)))(x)])
+    for size in (TINY, LARGE):
+        np.testing.assert_allclose(in_arrays_of(size, second, x)[0], expected, 1e-5, 2e-6)
 
 
 def test_cases_that_other_libraries_get_wrong():
-    assert value_and_slope("gelu", np.array(256, np.float16)) == [256, 1]
+    assert value_and_slope("gelu", np.array(256, np.float16)).tolist() == [[256, 256], [1, 1]]
     slopes = value_and_slope("elu", np.array([-20, 100], np.float32))[1]
-    np.testing.assert_allclose(slopes, [2.0612e-9, 1], rtol=3e-5)
+    np.testing.assert_allclose(slopes, [[2.0612e-9, 1]] * 2, rtol=3e-5)
 
 
 def test_a_slope_of_zero_makes_no_nan():
