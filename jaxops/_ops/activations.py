@@ -9,7 +9,9 @@ and store it until the backward pass; a barrier would stop that too, but also st
 
 import math
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -19,8 +21,18 @@ from jaxops._ops.elementary import clamp, exp_within, expm1_negative, quotient, 
 from jaxops._ops.elementwise import activation
 
 
+@jax.custom_jvp
+def _negative_part(x: Array) -> Array:
+    """Unlike a clamp, this keeps its whole slope at 0, for higher orders."""
+    return lax.min(x, np.zeros((), x.dtype))
+
+
+_negative_part.defjvps(lambda tangent, _, x: jnp.where(x > 0, 0, tangent))
+
+
 def _positive_part(x: Array) -> Array:
-    return lax.max(x, lax.full_like(x, 0))
+    # Not `where`: JAX would lift its array of zeros out of a scan, and store it.
+    return lax.max(x, np.zeros((), x.dtype))
 
 
 @compiled()
@@ -88,7 +100,7 @@ def sigmoid(x: ArrayLike) -> Array:
 
 
 def _softplus(x: Array) -> Array:
-    return jnp.where(x > 0, x, 0) + elementary.log1p_exp_negative(-jnp.abs(x))
+    return _positive_part(x) + elementary.log1p_exp_negative(-jnp.abs(x))
 
 
 @compiled()
@@ -164,7 +176,7 @@ def _gelu_tanh_slope(x: Array) -> Array:
 
 def _gelu_exact(x: Array) -> Array:
     a = jnp.minimum(jnp.abs(x), math.sqrt(-2 * reach(x).zero))
-    return jnp.where(x > 0, x, 0) - a * elementary.normal_tail(a)
+    return _positive_part(x) - a * elementary.normal_tail(a)
 
 
 def _gelu_exact_slope(x: Array) -> Array:
@@ -206,17 +218,12 @@ def mish(x: ArrayLike) -> Array:
     return activation("mish", x, value=value, slope=slope)
 
 
-def _negative_part(x: Array) -> Array:
-    """Unlike a clamp, this keeps its whole slope at 0, for higher orders."""
-    return jnp.where(x > 0, 0, jnp.maximum(x, reach(x).zero))
-
-
 def _elu(x: Array, alpha: ArrayLike) -> Array:
     return jnp.where(x > 0, x, alpha * expm1_negative(x))
 
 
 def _elu_slope(x: Array, alpha: ArrayLike) -> Array:
-    return jnp.where(x > 0, 1, alpha * exp_within(_negative_part(x)))
+    return jnp.where(x > 0, 1, alpha * exp_within(jnp.maximum(_negative_part(x), reach(x).zero)))
 
 
 @compiled()
@@ -245,7 +252,8 @@ def selu(x: ArrayLike) -> Array:
 
 def _scaled(x: Array, slope: Array) -> Array:
     """`slope * x`, which stays 0 at infinity for a slope of 0."""
-    return jnp.where((slope == 0) & jnp.isinf(x), 0, slope * x)
+    limit = jnp.where(slope == 0, 1, np.inf).astype(x.dtype)
+    return slope * clamp(x, -limit, limit)
 
 
 def _leaky(name: str, x: ArrayLike, key: str, negative_slope: ArrayLike) -> Array:
@@ -279,8 +287,7 @@ def hard_sigmoid(x: ArrayLike, slope: ArrayLike = 1 / 6, offset: ArrayLike = 0.5
 
     # Corners are found before the offset is added: a fused multiply-add would move them.
     def value(x: Array, slope: Array, offset: Array) -> Array:
-        rise = _scaled(x, slope)
-        return jnp.where(rise <= -offset, 0, jnp.minimum(rise + offset, 1))
+        return jnp.minimum(jnp.maximum(_scaled(x, slope), -offset) + offset, 1)
 
     def is_rising(x: Array, slope: Array, offset: Array) -> Array:
         rise = _scaled(x, slope)

@@ -13,9 +13,9 @@ from jax import Array, lax
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def compiled(*static: str) -> Callable[[F], F]:
+def compiled(*static: str, inline: bool = False) -> Callable[[F], F]:
     """`jax.jit`, so that an eager call is one kernel, keeping the function's type for editors."""
-    return cast(Callable[[F], F], functools.partial(jax.jit, static_argnames=static))
+    return cast(Callable[[F], F], functools.partial(jax.jit, static_argnames=static, inline=inline))
 
 
 def as_array(op: str, name: str, x: Any, *, real: bool = True) -> Array:

@@ -33,7 +33,7 @@ def mul(x: ArrayLike, weight: ArrayLike, *, axis: int | None = None) -> Array:
     return _mul(*_operands("mul", x, "weight", weight, axis))
 
 
-@compiled()
+@compiled(inline=True)  # Then an eager gradient is the cotangent itself, not a copy.
 def add_constant(x: ArrayLike, constant: ArrayLike) -> Array:
     """`x + constant`, for one number, which may be traced."""
     return _add(*_operands("add_constant", x, "constant", _single("add_constant", constant), None))

@@ -47,10 +47,8 @@ def _smooth_l1(input: ArrayLike, target: ArrayLike, size_average: bool, beta: Ar
         raise ValueError(f"{name}: `beta` has shape {beta.shape}. Pass one number.")
 
     def slope(d: Array, beta: Array) -> Array:
-        inside = jnp.abs(d) < beta
-        return jnp.where(
-            inside, jnp.where(inside, d, 0) / jnp.where(beta > 0, beta, 1), jnp.sign(d)
-        )
+        inside = jnp.clip(d, -beta, beta) / jnp.where(beta > 0, beta, 1)
+        return jnp.where(jnp.abs(d) < beta, inside, jnp.sign(d))
 
     def loss(d: Array, beta: Array) -> Array:
         scale = 0.5 / jnp.where(beta > 0, beta, 1)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxops._ops.tuning import tuned_or_plain
 
@@ -41,7 +42,7 @@ def reach(x: Array) -> Reach:
     return Reach(-87.35, 21.5, 89.0) if x.dtype == np.float32 else Reach(-750.0, 43.0, 710.0)
 
 
-def clamp(x: Array, low: float, high: float) -> Array:
+def clamp(x: Array, low: ArrayLike, high: ArrayLike) -> Array:
     return jnp.minimum(jnp.maximum(x, low), high)
 
 

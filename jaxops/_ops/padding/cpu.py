@@ -41,18 +41,20 @@ def extend(x: Array, widths: Widths, mode: str) -> Array:
     if not _suits_gather(shape, borders):
         return portable.extend(x, widths, mode)
 
-    iotas = [lax.broadcasted_iota(np.int32, shape, axis) for axis in range(x.ndim)]
-    indices = [_source_index(*axis, mode) for axis in zip(iotas, x.shape, widths, strict=True)]
-
-    def read(last: Array) -> Array:
-        at = x.at[(*indices[:-1], last)]
+    def read(source: Array, last: tuple[int, int]) -> Array:
+        """`source`, extended as `x` is on the leading axes, and by its edge on the last."""
+        sizes = [*shape[:-1], source.shape[-1] + sum(last)]
+        iotas = [lax.broadcasted_iota(np.int32, sizes, axis) for axis in range(x.ndim)]
+        modes = [*[mode] * (x.ndim - 1), "edge"]
+        at = source.at[tuple(map(_source_index, iotas, source.shape, (*widths[:-1], last), modes))]
         return at.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-    y = read(_source_index(iotas[-1], x.shape[-1], widths[-1], "edge"))
+    y, index = read(x, widths[-1]), lax.broadcasted_iota(np.int32, shape, x.ndim - 1)
     for strip in borders[-1]:
         for position in () if strip.is_edge else range(*strip.place(0)):
-            column = read(jnp.full(shape, strip.source_of(position), np.int32))
-            y = jnp.where(iotas[-1] == position + widths[-1][0], column, y)
+            source = strip.source_of(position)
+            column = read(span(x, x.ndim - 1, source, source + 1), (0, 0))
+            y = jnp.where(index == position + widths[-1][0], column, y)
     return y
 
 
