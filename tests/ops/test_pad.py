@@ -253,3 +253,20 @@ def test_the_program_grows_no_faster_than_the_padded_axes():
         return jax.jit(gradient).lower(x).as_text().count("\n")
 
     assert length(8) < 1.5 * length(6)
+
+
+def stencil(pad, x):
+    y = pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), "reflect")
+    return y[:, 2:, 1:-1] + y[:, :-2, 1:-1] - 2 * y[:, 1:-1, 2:] + y[:, 1:-1, :-2]
+
+
+def several(pad, x):
+    return [pad(part, ((0, 0), (1, 1), (1, 1), (0, 0)), "edge") for part in (x, -x, 2 * x)]
+
+
+@pytest.mark.parametrize("use", [stencil, several])
+def test_no_indices_are_stored(use):
+    x = jax.device_put(normal(2, 50, 50, 16), jax.devices("cpu")[0])
+    program = jax.jit(lambda x: use(jaxops.pad, x)).lower(x).compile()
+    assert_close(program(x), use(np.pad, np.asarray(x)))
+    assert program.memory_analysis().temp_size_in_bytes < 2.5 * x.nbytes

@@ -5,11 +5,14 @@ on its index. A mirrored read, or a concatenation along several axes, is several
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxops._ops.arrays import convert, widen
 from jaxops._ops.padding import portable
@@ -34,12 +37,26 @@ def suits(*avals: Any) -> bool:
     return is_indexable and max(aval.size for aval in avals) > _SMALL
 
 
+def _apart(fn: Callable[[Array], Array], x: Array) -> Array:
+    """`fn(x)`, which XLA neither fuses nor merges with its surroundings.
+
+    Else pads of one shape would share their indices and store them, a stencil would repeat the
+    gather for each neighbour, and a fold would repeat its input's making for each read. An
+    optimization barrier would not do: JAX 0.10 drops those before it fuses.
+    """
+    return set_xla_metadata(jax.jit(fn)(x), inlineable="false")
+
+
 def extend(x: Array, widths: Widths, mode: str) -> Array:
-    """One gather with an index for every axis. With fewer, XLA would transpose its result."""
     shape = [size + sum(width) for size, width in zip(x.shape, widths, strict=True)]
     borders = [strips(mode, axis, size, widths[axis]) for axis, size in enumerate(x.shape)]
     if not _suits_gather(shape, borders):
         return portable.extend(x, widths, mode)
+    return _apart(lambda x: _gather(x, widths, mode, shape, borders[-1]), x)
+
+
+def _gather(x: Array, widths: Widths, mode: str, shape: list[int], ends: list[Strip]) -> Array:
+    """One gather with an index for every axis. With fewer, XLA would transpose its result."""
 
     def read(source: Array, last: tuple[int, int]) -> Array:
         """`source`, extended as `x` is on the leading axes, and by its edge on the last."""
@@ -50,7 +67,7 @@ def extend(x: Array, widths: Widths, mode: str) -> Array:
         return at.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
     y, index = read(x, widths[-1]), lax.broadcasted_iota(np.int32, shape, x.ndim - 1)
-    for strip in borders[-1]:
+    for strip in ends:
         for position in () if strip.is_edge else range(*strip.place(0)):
             source = strip.source_of(position)
             column = read(span(x, x.ndim - 1, source, source + 1), (0, 0))
@@ -85,7 +102,7 @@ def _source_index(iota: Array, size: int, width: tuple[int, int], mode: str) -> 
 def fold(grad: Array, widths: Widths, mode: str) -> Array:
     if sum(map(any, widths)) > _MAX_AXES:
         return portable.fold(grad, widths, mode)
-    return convert(_fold(grad, widths, mode), grad.dtype)
+    return _apart(lambda grad: convert(_fold(grad, widths, mode), grad.dtype), grad)
 
 
 def _fold(grad: Array, widths: Widths, mode: str) -> Array:
