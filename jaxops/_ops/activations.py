@@ -73,9 +73,7 @@ def sqrt(x: ArrayLike) -> Array:
 @compiled()
 def exp(x: ArrayLike) -> Array:
     """`e ** x`. Saves the output."""
-    return activation(
-        "exp", x, value=elementary.exp, slope=lambda y: y, saves="output", holomorphic=True
-    )
+    return activation("exp", x, value=lax.exp, slope=lambda y: y, saves="output", holomorphic=True)
 
 
 @compiled()
@@ -94,9 +92,7 @@ def tanh(x: ArrayLike) -> Array:
 @compiled()
 def sigmoid(x: ArrayLike) -> Array:
     """`1 / (1 + exp(-x))`. Saves the output, and takes the slope from it."""
-    return activation(
-        "sigmoid", x, value=elementary.sigmoid, slope=lambda y: y * (1 - y), saves="output"
-    )
+    return activation("sigmoid", x, value=lax.logistic, slope=lambda y: y * (1 - y), saves="output")
 
 
 def _softplus(x: Array) -> Array:
@@ -106,14 +102,18 @@ def _softplus(x: Array) -> Array:
 @compiled()
 def softplus(x: ArrayLike) -> Array:
     """`log(1 + exp(x))`. Saves the input."""
-    return activation("softplus", x, value=_softplus, slope=elementary.sigmoid)
+    return activation("softplus", x, value=_softplus, slope=elementary.sigmoid, is_long=True)
 
 
 @compiled()
 def log_sigmoid(x: ArrayLike) -> Array:
     """`log(sigmoid(x))`. Saves the input."""
     return activation(
-        "log_sigmoid", x, value=lambda x: -_softplus(-x), slope=lambda x: elementary.sigmoid(-x)
+        "log_sigmoid",
+        x,
+        value=lambda x: -_softplus(-x),
+        slope=lambda x: elementary.sigmoid(-x),
+        is_long=True,
     )
 
 
@@ -147,7 +147,7 @@ def silu(x: ArrayLike) -> Array:
         x = clamp(x, reach(x).zero, reach(x).dominant)
         return _gate_slope(x, x)
 
-    return activation("silu", x, value=value, slope=slope)
+    return activation("silu", x, value=value, slope=slope, is_long=True)
 
 
 _LINEAR = math.sqrt(8 / math.pi)
@@ -194,8 +194,8 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     if approximate not in (True, False):
         raise ValueError(f"gelu: `approximate` is {approximate!r}. Pass True or False.")
     if approximate:
-        return activation("gelu", x, value=_gelu_tanh, slope=_gelu_tanh_slope)
-    return activation("gelu", x, value=_gelu_exact, slope=_gelu_exact_slope)
+        return activation("gelu", x, value=_gelu_tanh, slope=_gelu_tanh_slope, is_long=True)
+    return activation("gelu", x, value=_gelu_exact, slope=_gelu_exact_slope, is_long=True)
 
 
 @compiled()
@@ -215,7 +215,7 @@ def mish(x: ArrayLike) -> Array:
         n = e * (e + 2)
         return quotient(n * (n + 2) + 4 * x * (n - e), jnp.square(n + 2))
 
-    return activation("mish", x, value=value, slope=slope)
+    return activation("mish", x, value=value, slope=slope, is_long=True)
 
 
 def _elu(x: Array, alpha: ArrayLike) -> Array:
@@ -298,6 +298,7 @@ def hard_sigmoid(x: ArrayLike, slope: ArrayLike = 1 / 6, offset: ArrayLike = 0.5
         x,
         value=value,
         slope=lambda x, slope, offset: jnp.where(is_rising(x, slope, offset), slope, 0),
+        is_long=True,
         parameters={
             "slope": (slope, lambda x, *rest: jnp.where(is_rising(x, *rest), x, 0)),
             "offset": (offset, is_rising),
@@ -316,4 +317,4 @@ def hard_swish(x: ArrayLike) -> Array:
     def slope(x: Array) -> Array:
         return jnp.where(x <= -3, 0, jnp.where(x >= 3, 1, x / 3 + 0.5))
 
-    return activation("hard_swish", x, value=value, slope=slope)
+    return activation("hard_swish", x, value=value, slope=slope, is_long=True)

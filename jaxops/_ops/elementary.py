@@ -20,9 +20,9 @@ _LN2 = math.log(2)
 # (2**f - 1) / f on [-1/2, 1/2]: for 2**f to 0.8 eps, and for 2**f - 1 to 3.7 eps.
 _EXP2 = (0.693146978, 0.240222421, 0.0555073374, 0.00967151262, 0.00132647279)
 _EXP2M1 = (0.693147144, 0.240223513, 0.0555050021, 0.00966624542, 0.00133335386)
-# log1p(x) / x on [0, 1], to 0.3 eps.
-_LOG1P = (0.99999997, -0.499994931, 0.333190969, -0.248429834, 0.191060121,
-          -0.136632578, 0.0782260954, -0.0295053271, 0.00523271614)  # fmt: skip
+# log1p(x) / x on [0, 1], as a ratio, to 0.2 eps.
+_LOG1P_ABOVE = (1.0, 0.869514981, 0.124638409)
+_LOG1P_BELOW = (1.0, 1.3695136, 0.476089397, 0.0313522674)
 # The normal tail over exp(-a**2 / 2) on [0, 13.5], as a ratio, to 0.4 eps of gelu's scale.
 _TAIL_ABOVE = (0.5, 0.337934997, 0.105943955, 0.0138900828)
 _TAIL_BELOW = (1.0, 1.47375277, 0.88779579, 0.265120969, 0.0348310425)
@@ -100,7 +100,8 @@ expm1_negative.defjvps(lambda tangent, _, x: exp_within(jnp.maximum(x, reach(x).
 
 def _log1p_exp(x: Array) -> Array:
     small = _exp(jnp.maximum(x, reach(x).zero))
-    return small * _polynomial(small, _LOG1P)
+    # XLA counts a division as costly, and so will not repeat all this along a broadcast.
+    return small * _polynomial(small, _LOG1P_ABOVE) / _polynomial(small, _LOG1P_BELOW)
 
 
 def _plain_log1p_exp(x: Array) -> Array:
@@ -110,15 +111,6 @@ def _plain_log1p_exp(x: Array) -> Array:
 def log1p_exp_negative(x: Array) -> Array:
     """`log1p(exp(x))`, for `x` up to 0."""
     return tuned_or_plain(_log1p_exp, _plain_log1p_exp, x)
-
-
-def _any_exp(x: Array) -> Array:
-    return _exp(clamp(x, reach(x).zero, reach(x).infinite))
-
-
-def exp(x: Array) -> Array:
-    # XLA's own counts as no operation, so it stays on the caller's thread at any size.
-    return tuned_or_plain(_any_exp, lax.exp, x, small=1 << 17)
 
 
 def _sigmoid(x: Array) -> Array:

@@ -11,6 +11,7 @@ from jax import Array
 from jaxops._autodiff import differentiable
 from jaxops._ops import arrays
 from jaxops._ops.arrays import convert, widen
+from jaxops._ops.tuning import in_one_loop
 
 Formula = Callable[..., Array]
 
@@ -22,6 +23,7 @@ def activation(
     value: Formula,
     slope: Formula,
     saves: Literal["input", "output", "slope"] = "input",
+    is_long: bool = False,
     keeps_integers: bool = False,
     holomorphic: bool = False,
     parameters: Mapping[str, tuple[Any, Formula]] = MappingProxyType({}),
@@ -33,6 +35,7 @@ def activation(
         slope: `slope(x, *parameters)`, or `slope(y)` where the output is saved. A boolean slope is
             a mask, which stops an infinite cotangent too.
         saves: The one array that the backward pass keeps.
+        is_long: The formulas end in a long run of arithmetic, which must stay in one loop.
         keeps_integers: `value` maps integers to integers.
         holomorphic: Both formulas hold for complex numbers too.
         parameters: For each, the argument and the value's derivative in it, `(x, *parameters)`.
@@ -48,6 +51,9 @@ def activation(
     partials = [partial for _, partial in parameters.values()]
     types = [jax.typeof(a) for a in (x, *arguments)]
 
+    def evaluate(formula: Formula, *operands: Array) -> Array:
+        return in_one_loop(formula(*operands)) if is_long else formula(*operands)
+
     def save(needs: Sequence[bool], y: Array, x: Array, *arguments: Array) -> Any:
         wanted = [() if need else None for need in needs[1:]]  # Static, as part of the tree.
         if saves == "slope":
@@ -57,7 +63,7 @@ def activation(
     def backward(saved: Any, grad: Array) -> list[Array | None]:
         kept, arguments, wanted = saved
         kept, grad = widen(kept), widen(grad)
-        slopes = kept if saves == "slope" else slope(kept, *arguments)
+        slopes = kept if saves == "slope" else evaluate(slope, kept, *arguments)
         gradients: list[Array | None] = [_times(grad, slopes)]
         for partial, want in zip(partials, wanted, strict=True):
             gradients.append(None if want is None else _times(grad, partial(kept, *arguments)))
@@ -67,7 +73,7 @@ def activation(
         ]
 
     def forward(x: Array, *arguments: Array) -> Array:
-        return arrays.typed_like(value(widen(x), *arguments), x)
+        return arrays.typed_like(evaluate(value, widen(x), *arguments), x)
 
     return differentiable(forward, save, backward)(x, *arguments)
 

@@ -4,18 +4,21 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
 Formula = Callable[[Array], Array]
 
+_SMALL = 512
+
 _choice_p = core.Primitive("jaxops_tuned")
 
 
-def tuned_or_plain(tuned: Formula, plain: Formula, x: Array, small: int = 512) -> Array:
-    """`tuned(x)` for float32 on a CPU, past `small` elements, and else `plain(x)`. It has no slope.
+def tuned_or_plain(tuned: Formula, plain: Formula, x: Array) -> Array:
+    """`tuned(x)` for float32 on a CPU, unless it is tiny, and else `plain(x)`. It has no slope.
 
     Accelerators have the elementary functions in hardware. On a CPU, XLA runs a program on the
     caller's thread if it counts under 1,000 operations, among which those functions are free; a
@@ -24,12 +27,33 @@ def tuned_or_plain(tuned: Formula, plain: Formula, x: Array, small: int = 512) -
     """
     if x.dtype != np.float32:
         return plain(x)
-    return _choice_p.bind(x, tuned=tuned, plain=plain, small=small)
+    return _choice_p.bind(x, tuned=tuned, plain=plain)
 
 
-def _lower(ctx: Any, x: Any, *, tuned: Formula, plain: Formula, small: int, on_cpu: bool) -> Any:
+@jax.custom_jvp
+def in_one_loop(y: Array) -> Array:
+    """`y`, whose formula a reduction that follows it will not break up.
+
+    On a CPU, XLA hands a reduction to a library, with as much of its operand's formula as that
+    library knows, and stores every value on the border. It stops at this rounding to full width.
+    """
+    return tuned_or_plain(_round_to_float32, _unchanged, y)
+
+
+in_one_loop.defjvps(lambda tangent, *_: tangent)
+
+
+def _round_to_float32(y: Array) -> Array:
+    return lax.reduce_precision(y, exponent_bits=8, mantissa_bits=23)
+
+
+def _unchanged(y: Array) -> Array:
+    return y
+
+
+def _lower(ctx: Any, x: Any, *, tuned: Formula, plain: Formula, on_cpu: bool) -> Any:
     size = ctx.avals_in[0].size
-    is_small = isinstance(size, int) and size <= small  # A symbolic size may be large.
+    is_small = isinstance(size, int) and size <= _SMALL  # A symbolic size may be large.
     formula = tuned if on_cpu and not is_small else plain
     return mlir.lower_fun(formula, multiple_results=False)(ctx, x)
 

@@ -225,3 +225,12 @@ def test_export_with_a_symbolic_batch(row):
 
     exported = jax.export.export(gradient(row.op))(*specs)
     assert_close(exported.call(*args), gradient(row.reference)(*args))
+
+
+@pytest.mark.parametrize("name", [*IN_NN, "gelu_exact", "exp"])
+def test_a_sum_does_not_break_up_an_activation(name):
+    row, x = TABLE[name], jax.device_put(normal(200, 300), jax.devices("cpu")[0])
+    ours, theirs = (jax.value_and_grad(lambda x, fn=fn: fn(x).sum()) for fn in row[:2])
+    program = jax.jit(ours).lower(x).compile()
+    assert_close(program(x), jax.jit(theirs)(x), 1e-4)
+    assert program.memory_analysis().temp_size_in_bytes < 2.5 * x.nbytes
