@@ -22,7 +22,7 @@ lint: $(VENV)/installed-lint
 	$(VENV)/bin/mypy
 
 bench: $(VENV)/installed-bench
-	$(STEADY_MALLOC) $(VENV)/bin/python -m benchmarks $(ARGS)
+	PATH="$(abspath $(VENV))/bin:$$PATH" $(STEADY_MALLOC) $(VENV)/bin/python -m benchmarks $(ARGS)
 
 $(VENV)/installed-%: pyproject.toml | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install --quiet --editable '.[$*]' '$(JAX)'

@@ -8,7 +8,16 @@ import re
 
 import jax
 
-from benchmarks import bridge, mxnet_custom, networks, operators, pytorch, report, scaling
+from benchmarks import (
+    bridge,
+    mxnet_custom,
+    neighbours,
+    networks,
+    operators,
+    pytorch,
+    report,
+    scaling,
+)
 from benchmarks.race import race
 
 GROUPS = {
@@ -21,6 +30,7 @@ GROUPS = {
         operators.activations,
         operators.pad,
         networks.networks,
+        neighbours.neighbours,
         scaling.scaling,
         operators.operators,
     )
