@@ -85,9 +85,10 @@ def test_the_gradient_of_a_reflection():
     "dtype",
     [bool, np.int8, np.uint32, np.int64, np.uint64, np.float16, jnp.bfloat16, np.complex128],
 )
-def test_every_dtype_bit_for_bit(dtype, mode, x64):
+@pytest.mark.parametrize("shape", [(3, 4), (300, 250)])
+def test_every_dtype_bit_for_bit(shape, dtype, mode, x64):
     bits = np.random.default_rng(0).integers(
-        0, 2 if dtype is bool else 120, (3, 4 * np.dtype(dtype).itemsize)
+        0, 2 if dtype is bool else 120, (shape[0], shape[1] * np.dtype(dtype).itemsize)
     )
     x = bits.astype(np.uint8).view(dtype)
     np.testing.assert_array_equal(jaxops.pad(x, (2, 5), mode), np.pad(x, (2, 5), mode), strict=True)
@@ -253,6 +254,12 @@ def test_the_program_grows_no_faster_than_the_padded_axes():
         return jax.jit(gradient).lower(x).as_text().count("\n")
 
     assert length(8) < 1.5 * length(6)
+
+
+def test_a_large_pad_exports_for_every_platform():
+    x, both = normal(300, 250), jax.value_and_grad(lambda x: jaxops.pad(x, 2, "reflect").var())
+    exported = jax.export.export(jax.jit(both), platforms=("cpu", "cuda", "tpu"))(x)
+    assert_close(exported.call(x), jax.value_and_grad(lambda x: jnp.pad(x, 2, "reflect").var())(x))
 
 
 def stencil(pad, x):

@@ -52,7 +52,13 @@ def extend(x: Array, widths: Widths, mode: str) -> Array:
     borders = [strips(mode, axis, size, widths[axis]) for axis, size in enumerate(x.shape)]
     if not _suits_gather(shape, borders):
         return portable.extend(x, widths, mode)
-    return _apart(lambda x: _gather(x, widths, mode, shape, borders[-1]), x)
+
+    def gather(x: Array) -> Array:
+        # XLA would widen each bfloat16 that it moves, and round it again.
+        bits = x.view(np.uint16) if x.dtype == jnp.bfloat16 else x
+        return _gather(bits, widths, mode, shape, borders[-1]).view(x.dtype)
+
+    return _apart(gather, x)
 
 
 def _gather(x: Array, widths: Widths, mode: str, shape: list[int], ends: list[Strip]) -> Array:
