@@ -14,7 +14,7 @@ from jax.interpreters import ad
 
 from jaxops._bridge import sharding
 from jaxops._bridge.call import Call, Slot
-from jaxops._bridge.eager import is_eager
+from jaxops._bridge.captured import is_eager
 from jaxops._bridge.invoke import invoker, reader
 from jaxops._bridge.parameters import Rule
 from jaxops._bridge.primitive import host_call_p, run_now

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import find_top_trace
 from jaxlib.xla_client import batched_device_put
 
 from jaxops._bridge import host, transports
@@ -15,23 +14,16 @@ from jaxops._bridge.call import Call
 from jaxops._bridge.signature import Shape
 from jaxops._bridge.threads import enclosing
 
-with jax.core.eval_context():
-    _NO_TRACE = find_top_trace(())
-
 _config: Any = jax.config
 
 # The results go where the operand and JAX's settings say. This is far quicker than device_put.
 _place = jax.jit(lambda operand, *results: results, keep_unused=True)
 
 
-def is_eager() -> bool:
-    """Whether no transformation is under way."""
-    return find_top_trace(()) is _NO_TRACE
-
-
 def _has_plain_settings() -> bool:
     """Whether results can skip `_place`, which would be a third of a small call's time."""
-    return not (_config.jax_default_device or _config.jax_debug_nans or _config.jax_debug_infs)
+    is_placed = _config.jax_default_device or not jax.sharding.get_abstract_mesh().empty
+    return not (is_placed or _config.jax_debug_nans or _config.jax_debug_infs)
 
 
 class EagerCall:

@@ -12,8 +12,9 @@ from jax.tree_util import PyTreeDef
 import jaxops._bridge.derivatives  # noqa: F401  (registers the primitive's derivatives)
 from jaxops._bridge import sharding
 from jaxops._bridge.call import Call
+from jaxops._bridge.captured import is_eager
 from jaxops._bridge.definition import Definition, naming
-from jaxops._bridge.eager import EagerCall, is_eager
+from jaxops._bridge.eager import EagerCall
 from jaxops._bridge.layout import input_labels, plan_layout
 from jaxops._bridge.options import Options, parse_dtype
 from jaxops._bridge.parameters import Rule, parameters_of

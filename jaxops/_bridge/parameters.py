@@ -10,6 +10,8 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
+from jaxops._bridge import captured
+
 Kind = Literal["forward", "backward", "tangent"]
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -25,21 +27,6 @@ def parameters_of(fn: Callable[..., Any]) -> tuple[Parameter, ...]:
         return tuple(inspect.signature(fn).parameters.values())
     except ValueError:  # Written in C, with no signature to read.
         return parameters_of(lambda *args, **kwargs: None)
-
-
-def _refuse_tracers(fn: Callable[..., Any]) -> None:
-    if not inspect.isfunction(fn):
-        return
-    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-        try:
-            value = cell.cell_contents
-        except ValueError:  # Not assigned yet, as when an op calls itself.
-            continue
-        if isinstance(value, jax.core.Tracer):
-            raise TypeError(
-                f"the function closes over `{name}`, which JAX is tracing. "
-                "Pass it as a positional argument."
-            )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -70,7 +57,7 @@ class Interface:
     """How callers call an op: its inputs and its static parameters."""
 
     def __init__(self, fn: Callable[..., Any], zero_copy: bool) -> None:
-        _refuse_tracers(fn)
+        captured.refuse_in_function(fn)
         parameters = parameters_of(fn)
         names = {p.name for p in parameters if p.kind not in _VARIADIC}
         _check_out(names, zero_copy)
@@ -133,7 +120,7 @@ class Interface:
         """Read a backward or tangent rule, refusing names that mean nothing."""
         if not callable(fn):
             raise TypeError(f"the {kind} rule must be a function, not {type(fn).__name__}.")
-        _refuse_tracers(fn)
+        captured.refuse_in_function(fn)
         parameters = parameters_of(fn)
         if not parameters or parameters[0].kind not in _POSITIONAL or parameters[0].name == "ctx":
             seed = "result's cotangent" if kind == "backward" else "tuple of input tangents"

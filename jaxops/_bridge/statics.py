@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxops._bridge.captured import holds_tracer, is_eager
+
 _PLAIN = (bool, int, str, bytes, type(None), np.dtype)
 
 
@@ -25,7 +27,7 @@ class Statics(Mapping[str, Any]):
             return type(value), value if value and value == value else repr(value)  # -0.0 and NaN
         if isinstance(value, tuple):
             return type(value), tuple([self._key_of(name, item) for item in value])
-        if _holds_jax_array(value):
+        if _holds_jax_array(value) or (not is_eager() and holds_tracer(value)):
             raise TypeError(
                 f"the keyword `{name}` holds a JAX array. Keywords are static, so it could be "
                 "neither traced nor differentiated. Make it a positional parameter, or pass a "

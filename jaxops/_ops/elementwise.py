@@ -42,7 +42,8 @@ def activation(
     """
     x = arrays.as_array(name, "x", x, real=not holomorphic)
     if keeps_integers and not arrays.is_float(x):
-        return value(x)
+        y = value(x)
+        return arrays.typed_like(y, x, y.dtype)
     x = arrays.as_float(x)
     arguments = []
     for key, (argument, _) in parameters.items():

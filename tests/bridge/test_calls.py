@@ -329,13 +329,15 @@ def test_results_stay_on_the_inputs_device(custom_op, run):
     assert run(custom_op(np.sin))(jax.device_put(normal(2), device)).devices() == {device}
 
 
-def test_eager_results_follow_jaxs_settings(custom_op):
+def test_eager_results_follow_jaxs_settings(custom_op, make_mesh):
     op, x = custom_op(lambda x: x * np.nan), jnp.ones(2)
     assert (op(x).committed, jax.typeof(op(x))) == (False, jax.typeof(x))
     with jax.default_device(device := jax.devices("cpu")[2]):
         assert op(x).devices() == {device}
     with jax.debug_nans(True), pytest.raises(FloatingPointError):
         op(x)
+    mesh = make_mesh("Explicit")
+    assert op(x).sharding.mesh == mesh
 
 
 def test_the_option_picks_the_transport(custom_op, transport):

@@ -1,6 +1,7 @@
 """Each mistake gets an error that names the op, the argument and the remedy."""
 
 import concurrent.futures
+import functools
 import itertools
 
 import jax
@@ -168,16 +169,52 @@ def test_a_wrong_rule_fails_where_it_is_defined(rule, message):
         jaxops.custom_op(lambda x, *, scale=1: x).def_backward(rule)
 
 
-def test_a_closed_over_tracer(custom_op, run):
-    def directly(w):
-        return custom_op(lambda x: jnp.sin(w) * x)(X).sum()
+class Layer:
+    def __init__(self, w):
+        self.params = {"w": w}
 
-    def in_a_dict(w):
-        box = {"w": w}
-        return (custom_op(lambda x: jnp.sin(box["w"]) * x)(X) * w).sum()
+    def __call__(self, x):
+        return jnp.multiply(x, self.params["w"])
 
-    for loss in (directly, in_a_dict):
-        assert_fails(run(jax.grad(loss)), 1.0, match="(?i)pass it as a positional argument")
+
+def calling(fn):
+    return lambda x: fn(x)
+
+
+HOLDERS = {
+    "closure": lambda w: lambda x: jnp.multiply(x, w),
+    "dict": lambda w: (lambda box: lambda x: jnp.multiply(x, box[0]))({0: w, "unsortable": 1}),
+    "object": Layer,
+    "closed-over object": lambda w: calling(Layer(w)),
+    "method": lambda w: Layer(w).__call__,
+    "partial": lambda w: functools.partial(lambda w, x: jnp.multiply(x, w), w),
+    "pytree": lambda w: calling(jax.tree_util.Partial(jnp.multiply, w)),
+}
+
+
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+def test_a_captured_tracer_is_not_a_zero_gradient(hold, run):
+    apply = jaxops.custom_op(lambda x, *, fn: fn(x))
+    with pytest.raises(TypeError, match=r"closes over.*positional argument"):
+        run(jax.grad(lambda w: jaxops.custom_op(hold(w))(X).sum()))(1.0)
+    with pytest.raises(TypeError, match=r"`fn` holds a JAX array.*positional"):
+        run(jax.grad(lambda w: apply(X, fn=hold(w)).sum()))(1.0)
+
+
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+def test_a_captured_constant_is_allowed(hold):
+    assert_close(jax.jit(lambda x: jaxops.custom_op(hold(2.0))(x))(X), 2 * X)
+
+
+def test_a_tracer_that_reaches_a_closure_later(custom_op, run):
+    box = {}
+    op = custom_op(lambda x: jnp.sin(box["w"]) * x)
+
+    def loss(w):
+        box["w"] = w
+        return (op(X) * w).sum()
+
+    assert_fails(run(jax.grad(loss)), 1.0, match="(?i)pass it as a positional argument")
 
 
 def test_export_is_refused(custom_op):

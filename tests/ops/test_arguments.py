@@ -154,7 +154,7 @@ def test_an_integer_input_is_not_rounded_to_its_target():
 
 
 def test_python_numbers_stay_weakly_typed():
-    assert jax.typeof(jaxops.sqrt(64)).weak_type
+    assert all(jax.typeof(op(64)).weak_type for op in (jaxops.sqrt, jaxops.relu, jaxops.relu6))
     assert jax.typeof(jaxops.pad(jnp.full(3, 1.0), 1)).weak_type
 
 

@@ -94,6 +94,13 @@ def test_every_dtype_bit_for_bit(shape, dtype, mode, x64):
     np.testing.assert_array_equal(jaxops.pad(x, (2, 5), mode), np.pad(x, (2, 5), mode), strict=True)
 
 
+def test_keys():
+    keys = jax.random.split(jax.random.key(0, impl="rbg"), 3)
+    assert (jaxops.pad(keys, (2, 1), "reflect") == keys[np.array([2, 1, 0, 1, 2, 1])]).all()
+    with pytest.raises(TypeError, match="`x` holds PRNG keys"):
+        jaxops.pad(keys, 1)
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_infinities_and_negative_zero_stay_where_they_are(mode):
     x = np.array([[-0.0, np.inf, 1], [np.nan, -np.inf, -0.0]], np.float32)

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxops._autodiff import differentiable
+from jaxops._dtype import is_key
 from jaxops._ops import arrays
 from jaxops._ops.padding import borders
 from jaxops._ops.padding.arguments import Widths, crop_of, read_fill, read_widths
@@ -37,6 +38,8 @@ def pad(
     if not isinstance(x, Array):
         x = arrays.as_array("pad", "x", x, real=False)
     widths = read_widths(pad_width, x.shape, mode)
+    if mode == "constant" and is_key(x.dtype):
+        raise TypeError("pad: `x` holds PRNG keys, which have no constant. Use another mode.")
     if type(constant_values) is int and constant_values == 0:
         return _pad(x, None, widths, mode)
     if mode != "constant":
@@ -51,6 +54,10 @@ def pad(
 
 @arrays.compiled("widths", "mode")
 def _pad(x: Array, fill: Array | None, widths: Widths, mode: str) -> Array:
+    if is_key(x.dtype):
+        data = jax.random.key_data(x)
+        data = _pad(data, None, (*widths, *[(0, 0)] * (data.ndim - x.ndim)), mode)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
     sharding = jax.typeof(x).sharding
     entries = list(sharding.spec.partitions)
     spec = [
