@@ -22,6 +22,18 @@ def fresh_trace_counts():
     chex.clear_trace_counter()
 
 
+@pytest.fixture(autouse=True)
+def quick_compiles(request):
+    """Skips LLVM's optimiser, which is slow, where the machine code is not the subject."""
+    is_subject = request.path.stem in (
+        "test_accuracy",
+        "test_reference",
+        "test_pad",
+        "test_examples",
+    )
+    jax.config.update("jax_disable_most_optimizations", not is_subject)
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):
