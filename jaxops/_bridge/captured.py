@@ -9,7 +9,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import find_top_trace
+
+_PLAIN = (int, float, str, np.ndarray, np.generic)
 
 with jax.core.eval_context():
     _NO_TRACE = find_top_trace(())
@@ -44,7 +47,7 @@ def holds_tracer(root: Any) -> bool:
         parts = _parts(value)
         if parts is None and not in_object:
             parts, in_object = getattr(value, "__dict__", {}).values(), True
-        pending += [(part, in_object) for part in parts or ()]
+        pending += [(part, in_object) for part in parts or () if not isinstance(part, _PLAIN)]
     return False
 
 
