@@ -19,8 +19,8 @@ from jaxops._bridge.invoke import invoker, reader
 from jaxops._bridge.parameters import Rule
 from jaxops._bridge.primitive import host_call_p, run_now
 from jaxops._bridge.results import Expected
-from jaxops._linear import Arrays, linear_map, replaced, tangent_types, transposed
-from jaxops._primitive import vary_alike
+from jaxops._core.linear import Arrays, linear_map, replaced, tangent_types, transposed
+from jaxops._core.primitive import vary_alike
 
 _TICKET = Slot("ticket", 0)
 

@@ -18,7 +18,7 @@ from jaxops._bridge.call import Call, Slot
 from jaxops._bridge.invoke import invoker, reader, returned_tree
 from jaxops._bridge.results import Expected
 from jaxops._bridge.signature import Shape
-from jaxops._linear import replaced
+from jaxops._core.linear import replaced
 
 Runner = Callable[..., None]
 """Takes the operands, which it only reads, and then the results, which it fills.

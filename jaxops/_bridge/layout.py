@@ -16,7 +16,7 @@ from jax.tree_util import PyTreeDef
 from jaxops._bridge.options import Options
 from jaxops._bridge.parameters import Interface, parameters_of
 from jaxops._bridge.signature import Shape, Sizes, spread
-from jaxops._dtype import is_key
+from jaxops._core.dtypes import is_key
 
 
 class Spec(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxops._bridge.call import Call
 from jaxops._bridge.invoke import returned_tree
-from jaxops._dtype import in_double
+from jaxops._core.dtypes import in_double
 
 Evaluate = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 

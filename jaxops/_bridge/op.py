@@ -21,8 +21,8 @@ from jaxops._bridge.parameters import Rule, parameters_of
 from jaxops._bridge.primitive import host_call_p
 from jaxops._bridge.signature import Signature
 from jaxops._bridge.statics import Statics
-from jaxops._dtype import is_key
-from jaxops._primitive import vary_alike
+from jaxops._core.dtypes import is_key
+from jaxops._core.primitive import vary_alike
 
 F = TypeVar("F", bound=Callable[..., Any])
 

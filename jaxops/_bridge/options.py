@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._bridge.signature import Signature
-from jaxops._dtype import DType
+from jaxops._core.dtypes import DType
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,11 +60,17 @@ class Options:
 
     def on_host(self, dtype: np.dtype) -> np.dtype:
         """The dtype in which user code sees an array of `dtype`."""
-        if self.host_dtype is None or not jnp.issubdtype(dtype, jnp.inexact):
-            return dtype
-        if dtype.kind == "c":
-            return np.dtype(np.complex128 if self.host_dtype.itemsize >= 8 else np.complex64)
-        return self.host_dtype
+        return on_host(dtype, self.host_dtype)
+
+
+def on_host(dtype: np.dtype, host_dtype: Any) -> np.dtype:
+    """The dtype in which an op with the option `host_dtype` sees an array of `dtype`."""
+    wide = parse_dtype("host_dtype", host_dtype)
+    if wide is None or not jnp.issubdtype(dtype, jnp.inexact):
+        return dtype
+    if dtype.kind == "c":
+        return np.dtype(np.complex128 if wide.itemsize >= 8 else np.complex64)
+    return wide
 
 
 def parse_dtype(option: str, value: Any) -> np.dtype | None:

@@ -13,7 +13,7 @@ from jax.interpreters import partial_eval as pe
 from jaxops._bridge import sharding, transports
 from jaxops._bridge.call import Call
 from jaxops._bridge.eager import EagerCall
-from jaxops._primitive import Primitive, vary_alike
+from jaxops._core.primitive import Primitive, vary_alike
 
 host_call_p = Primitive("jaxops_host_call")
 

@@ -32,6 +32,15 @@ class Context:
     """Holds, as attributes, whatever one forward call saves for its backward."""
 
 
+class PrivateState:
+    """Base of what an adapter puts on `ctx`, and which the bridge does not look inside.
+
+    The adapter promises that no other call changes it, and that a rule can use it again.
+    """
+
+    __slots__ = ()
+
+
 class FrozenContext(Context):
     """A `ctx` after its forward call. One may serve many backward calls, so none may change it."""
 

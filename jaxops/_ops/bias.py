@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxops._autodiff import differentiable
+from jaxops._core.autodiff import differentiable
 from jaxops._ops import arrays
 from jaxops._ops.arrays import compiled, convert, sum_to, widen
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._autodiff import differentiable
+from jaxops._core.autodiff import differentiable
 from jaxops._ops import arrays
 from jaxops._ops.arrays import convert, widen
 from jaxops._ops.tuning import in_one_loop

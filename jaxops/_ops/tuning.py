@@ -1,6 +1,5 @@
 """Choosing between an elementwise formula tuned for the CPU and the library's own."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,9 @@ import jax
 import numpy as np
 from jax import Array, lax
 from jax.extend import core
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching
+
+from jaxops._core.platforms import lower_by_platform
 
 Formula = Callable[[Array], Array]
 
@@ -22,8 +23,7 @@ def tuned_or_plain(tuned: Formula, plain: Formula, x: Array) -> Array:
 
     Accelerators have the elementary functions in hardware. On a CPU, XLA runs a program on the
     caller's thread if it counts under 1,000 operations, among which those functions are free; a
-    polynomial would cost a tiny array a change of thread. The choice is made last, when the
-    platform is known and every `vmap` has added its axis.
+    polynomial would cost a tiny array a change of thread.
     """
     if x.dtype != np.float32:
         return plain(x)
@@ -51,15 +51,20 @@ def _unchanged(y: Array) -> Array:
     return y
 
 
-def _lower(ctx: Any, x: Any, *, tuned: Formula, plain: Formula, on_cpu: bool) -> Any:
-    size = ctx.avals_in[0].size
-    is_small = isinstance(size, int) and size <= _SMALL  # A symbolic size may be large.
-    formula = tuned if on_cpu and not is_small else plain
-    return mlir.lower_fun(formula, multiple_results=False)(ctx, x)
+def _plain(x: Array, *, plain: Formula, **_: Any) -> Array:
+    return plain(x)
 
 
-_choice_p.def_impl(lambda x, *, plain, **_: plain(x))
+def _tuned(x: Array, *, tuned: Formula, **_: Any) -> Array:
+    return tuned(x)
+
+
+def _on_cpu(x: Any, **_: Any) -> Callable[..., Array]:
+    is_small = isinstance(x.size, int) and x.size <= _SMALL  # A symbolic size may be large.
+    return _plain if is_small else _tuned
+
+
+_choice_p.def_impl(_plain)
 _choice_p.def_abstract_eval(lambda x, **_: x)
 batching.defvectorized(_choice_p)
-mlir.register_lowering(_choice_p, functools.partial(_lower, on_cpu=False))
-mlir.register_lowering(_choice_p, functools.partial(_lower, on_cpu=True), "cpu")
+lower_by_platform(_choice_p, _plain, _on_cpu)

@@ -7,9 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops._bridge.definition import naming
-from jaxops._bridge.op import CustomOp, custom_op
-from jaxops._dtype import is_key
+from jaxops import CustomOp
+from jaxops._extension import adapter_op, naming, one_key
 from jaxops.mxnet import _passes
 from jaxops.mxnet._plan import ArrayType, Plan, make_plan
 from jaxops.mxnet._scope import current
@@ -48,7 +47,7 @@ def Custom(
         if type(is_train) is not bool:
             is_train = _training_flag(is_train)
         if key is not None:
-            key = _key_data(key)
+            key = jax.random.key_data(one_key(key))
         if not (aux is None or isinstance(aux, list | tuple)):
             raise TypeError(f"aux is a {type(aux).__name__}. Pass a list of arrays: aux=[...].")
         states = tuple(aux or ())
@@ -87,7 +86,7 @@ def _build(
 
     def forward(inputs: Any, aux: Any, key: Any, *, is_train: bool, ctx: Any) -> Any:
         finished = _passes.forward(plan, inputs, aux, key, is_train)
-        ctx.unused = iter([finished])
+        ctx.unused = _passes.Unused(finished)
         return [x._data for x in finished.out_data], [x._data for x in finished.aux]
 
     def backward(
@@ -99,11 +98,9 @@ def _build(
         return tuple(gradients), None, None
 
     forward.__name__ = op_type
-    op = custom_op(forward, infer=infer)
+    remedy = "An MXNet class has first derivatives in reverse mode only: use jaxops.custom_op."
+    op = adapter_op(forward, infer=infer, remedy=remedy)
     op.def_backward(backward)
-    op._definition.remedy = (
-        "An MXNet class has first derivatives in reverse mode only: use jaxops.custom_op."
-    )
     return plan, op
 
 
@@ -120,14 +117,6 @@ def _training_flag(value: Any) -> bool:
             f"is_train is {value!r}. Pass True or False; under jit, name it in static_argnames."
         )
     return bool(value)
-
-
-def _key_data(key: Any) -> Any:
-    if isinstance(key, jax.Array | np.ndarray):
-        data = jax.random.key_data(key) if is_key(key.dtype) else key
-        if data.ndim == 1 and data.dtype == np.uint32:
-            return data
-    raise TypeError(f"key is {key!r}. Pass one JAX key, such as jax.random.key(0).")
 
 
 def _are_ndarrays(arrays: tuple[Any, ...]) -> bool:

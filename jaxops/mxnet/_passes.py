@@ -1,10 +1,11 @@
 """An operator class's two passes, as functions of NumPy arrays."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from jaxops._extension import PrivateState
 from jaxops.mxnet._plan import Buffer, Plan
 from jaxops.mxnet._scope import run_pass
 from jaxops.mxnet.context import HOST
@@ -20,6 +21,16 @@ class Finished(NamedTuple):
     operator: CustomOp
     out_data: Sequence[NDArray]
     aux: Sequence[NDArray]
+
+
+class Unused(PrivateState):
+    """A forward pass's leavings, which only the first backward pass gets."""
+
+    def __init__(self, finished: Finished) -> None:
+        self._remaining = iter([finished])
+
+    def take(self) -> Finished | None:
+        return next(self._remaining, None)
 
 
 def forward(
@@ -46,7 +57,7 @@ def forward(
 
 def backward(
     plan: Plan,
-    unused: Iterator[Finished],
+    unused: Unused,
     cotangents: Arrays,
     inputs: Arrays,
     aux: Arrays,
@@ -60,7 +71,7 @@ def backward(
     """
 
     def body() -> list[np.ndarray]:
-        operator, out_data, states = next(unused, None) or forward(plan, inputs, aux, key, is_train)
+        operator, out_data, states = unused.take() or forward(plan, inputs, aux, key, is_train)
         in_grad = _zeros(plan.inputs)
         before = [state._data.tobytes() for state in states]
         operator.backward(

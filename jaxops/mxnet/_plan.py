@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxops._dtype import DType
+from jaxops._core.dtypes import DType
 from jaxops.mxnet._surface import DENSE_ONLY
 from jaxops.mxnet.operator import CustomOpProp
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxops.mxnet import _generator
+from jaxops._extension import seeding
 
 T = TypeVar("T")
 
@@ -35,11 +35,11 @@ def run_pass(body: Callable[[], T], is_train: bool, key: np.ndarray | None, stre
     current.scope = Scope(is_train, key is not None or inherits_seed)
     try:
         if key is not None:
-            with _generator.seeded([*key.tolist(), stream]):
+            with seeding.seeded([*key.tolist(), stream]):
                 return body()
         if inherits_seed:
             return body()
-        result, drew = _generator.watch(body)
+        result, drew = seeding.watch(body)
         if drew:
             raise RuntimeError(
                 f"the operator used np.random, but the call has no key. {KEY_REMEDY}"

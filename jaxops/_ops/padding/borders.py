@@ -4,14 +4,14 @@ Each is a primitive, so that its formulation is chosen last, when the platform i
 `vmap` has added its axis.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from jax import Array
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
+from jaxops._core.platforms import lower_by_platform
 from jaxops._ops.padding import cpu, portable
 from jaxops._ops.padding.arguments import Widths
 
@@ -41,19 +41,14 @@ def _primitive(
         (x,), (dim,) = operands, dims
         return primitive.bind(x, widths=(*widths[:dim], (0, 0), *widths[dim:]), mode=mode), dim
 
-    def lower(formulation: Formulation, ctx: Any, x: Any, **params: Any) -> Any:
-        (aval,) = ctx.avals_in
-        is_split = getattr(ctx.module_context.axis_context, "num_devices", 2) > 1
-        if is_split or not aval.sharding.mesh.empty or not cpu.suits(aval, *ctx.avals_out):
-            formulation = anywhere
-        return mlir.lower_fun(formulation, multiple_results=False)(ctx, x, **params)
+    def choose(x: Any, *, on_one_device: bool, **params: Any) -> Formulation:
+        return on_cpu if on_one_device and cpu.suits(x, result_type(x, **params)) else anywhere
 
     primitive.def_impl(anywhere)
     primitive.def_abstract_eval(result_type)
     ad.deflinear2(primitive, lambda cotangent, x, **params: [transpose(cotangent, **params)])
     batching.primitive_batchers[primitive] = batch
-    mlir.register_lowering(primitive, functools.partial(lower, anywhere))
-    mlir.register_lowering(primitive, functools.partial(lower, on_cpu), "cpu")
+    lower_by_platform(primitive, anywhere, choose)
     return primitive
 
 

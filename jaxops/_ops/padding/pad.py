@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops._autodiff import differentiable
-from jaxops._dtype import is_key
+from jaxops._core.autodiff import differentiable
+from jaxops._core.dtypes import is_key
 from jaxops._ops import arrays
 from jaxops._ops.padding import borders
 from jaxops._ops.padding.arguments import Widths, crop_of, read_fill, read_widths

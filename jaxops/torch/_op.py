@@ -5,18 +5,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
 
 from jaxops import custom_op
-from jaxops._bridge.layout import call_infer
-from jaxops._dtype import is_key
-from jaxops._torch import ambient
-from jaxops._torch.passes import Pairs, Passes
-from jaxops._torch.target import Target
-from jaxops._torch.tensors import NUMPY_DTYPES, TORCH_DTYPES
-from jaxops._torch.trial import try_out
+from jaxops._core.dtypes import is_key
+from jaxops._extension import adapter_op, call_infer, naming, on_host, one_key
+from jaxops.torch import _ambient as ambient
+from jaxops.torch._passes import Pairs, Passes
+from jaxops.torch._target import Target
+from jaxops.torch._tensors import NUMPY_DTYPES, TORCH_DTYPES
+from jaxops.torch._trial import try_out
 
 
 class TorchOp:
@@ -38,10 +37,10 @@ class TorchOp:
         if signature is not None:
             custom_op(forward, signature=signature)  # Refuses a bad one as it was written.
             own["signature"] = f"(),(),(),{signature}"
-        self._op = custom_op(forward, **{**options, **own})
+        remedy = "PyTorch code has first derivatives only: rewrite it in JAX."
+        self._op = adapter_op(forward, remedy=remedy, **{**options, **own})
         self._op.def_backward(self._passes.backward)
         self._op.def_tangent(self._passes.tangent)
-        self._op._definition.remedy = "PyTorch code has first derivatives only: rewrite it in JAX."
 
     def __call__(
         self, weights: Any, inputs: Sequence[Any], keywords: Mapping[str, Any], key: Any
@@ -63,23 +62,14 @@ class TorchOp:
 
     def _seed(self, key: Any) -> Any:
         if not self._options.get("vectorized"):
-            return None if key is None else _seed_of(self._checked_key(key))
+            with naming(self._target.name):
+                return None if key is None else _seed_of(one_key(key))
         if key is not None:
             raise TypeError(
                 f"{self._target.name}: a vectorized call cannot seed each element of its batch. "
                 "Remove vectorized=True, or pass the random numbers as an input."
             )
         return np.uint32(0)  # On the host, its rank tells how many batch axes there are.
-
-    def _checked_key(self, key: Any) -> jax.Array:
-        if isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.ndim == 1:
-            key = jax.random.wrap_key_data(jnp.asarray(key))
-        if not (isinstance(key, jax.Array) and is_key(key.dtype) and key.shape == ()):
-            raise TypeError(
-                f"{self._target.name}: key={key!r} is not one PRNG key. "
-                "Pass jax.random.key(seed); for several keys, use jax.vmap."
-            )
-        return key
 
     def _casts(self, leaves: Sequence[Any]) -> Pairs:
         """Which arrays are 32 bits wide only because x64 is off, and what they stand for."""
@@ -113,11 +103,11 @@ class TorchOp:
 
     def _infer(self, seed: Any, *arguments: Any, statics: Pairs, casts: Pairs) -> Any:
         given, tree = jax.tree.flatten(arguments)
-        on_host = self._op._definition.options.on_host
-        dtypes = [on_host(struct.dtype) for struct in given]
+        host_dtype = self._options.get("host_dtype")
+        dtypes = [on_host(struct.dtype, host_dtype) for struct in given]
         # A result in the host's dtype goes back to that of the widest input which it stood for.
         by_width = sorted((struct.dtype for struct in given), key=lambda dtype: dtype.itemsize)
-        narrowed = {on_host(dtype): dtype for dtype in by_width}
+        narrowed = {on_host(dtype, host_dtype): dtype for dtype in by_width}
         for i, dtype in casts:
             dtypes[i] = dtype
         structs = [jax.ShapeDtypeStruct(s.shape, d) for s, d in zip(given, dtypes, strict=True)]

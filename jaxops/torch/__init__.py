@@ -15,9 +15,9 @@ except ModuleNotFoundError as error:
         "jaxops.torch needs PyTorch. Install it with: pip install torch", name="torch"
     ) from None
 
-from jaxops._torch.module import ModuleTarget
-from jaxops._torch.op import TorchOp
-from jaxops._torch.target import Target
+from jaxops.torch._module import ModuleTarget
+from jaxops.torch._op import TorchOp
+from jaxops.torch._target import Target
 
 __all__ = ["from_torch", "from_torch_module"]
 

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxops._linear import Arrays, linear_map, replaced, tangent_types, transposed
-from jaxops._primitive import vary_alike
+from jaxops._core.linear import Arrays, linear_map, replaced, tangent_types, transposed
+from jaxops._core.primitive import vary_alike
 
 
 def differentiable(

@@ -13,7 +13,7 @@ from jax.core import ShapedArray
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jaxops._primitive import Primitive
+from jaxops._core.primitive import Primitive
 
 Arrays = Sequence[jax.Array]
 Map = Callable[[Arrays, Arrays], Arrays]

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._dtype import in_double
-from jaxops._linear import replaced
+from jaxops._core.dtypes import in_double
+from jaxops._core.linear import replaced
 
 _STEPS = 10
 """How many steps are taken below the smaller of the input's size and 1."""

@@ -10,9 +10,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from jaxops._torch import ambient
-from jaxops._torch.target import Target
-from jaxops._torch.tensors import TORCH_DTYPES, flatten_result, numpy_dtype
+from jaxops.torch import _ambient as ambient
+from jaxops.torch._target import Target
+from jaxops.torch._tensors import TORCH_DTYPES, flatten_result, numpy_dtype
 
 _fake_logger = logging.getLogger(FakeTensorMode.__module__)
 

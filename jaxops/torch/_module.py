@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from jaxops._torch import ambient
-from jaxops._torch.copying import copy_module
-from jaxops._torch.target import INDEX_CASTS, Target
-from jaxops._torch.tensors import NUMPY_DTYPES, to_array
+from jaxops.torch import _ambient as ambient
+from jaxops.torch._copying import copy_module
+from jaxops.torch._target import INDEX_CASTS, Target
+from jaxops.torch._tensors import NUMPY_DTYPES, to_array
 
 Tensors = dict[str, torch.Tensor]
 

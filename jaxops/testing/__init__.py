@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._bridge.derivatives import MissingRuleError
-from jaxops._differences import Differences
-from jaxops._dtype import in_double, is_key
-from jaxops._linear import replaced
+from jaxops._core.dtypes import in_double, is_key
+from jaxops._core.linear import replaced
+from jaxops._extension import MissingRuleError
+from jaxops.testing._differences import Differences
 
 try:
     import chex

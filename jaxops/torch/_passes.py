@@ -19,9 +19,10 @@ import torch
 from jax.tree_util import PyTreeDef
 from torch.autograd import forward_ad
 
-from jaxops._torch import ambient
-from jaxops._torch.target import Target
-from jaxops._torch.tensors import flatten_result, to_array, to_tensor
+from jaxops._extension import PrivateState
+from jaxops.torch import _ambient as ambient
+from jaxops.torch._target import Target
+from jaxops.torch._tensors import flatten_result, to_array, to_tensor
 
 Pairs = tuple[tuple[Any, Any], ...]
 
@@ -29,7 +30,7 @@ _UNGUARDED = contextlib.nullcontext()
 
 
 @dataclasses.dataclass(slots=True)
-class _Graph:
+class _Graph(PrivateState):
     """What a forward pass leaves for any number of backward passes."""
 
     tree: PyTreeDef
