@@ -1,6 +1,6 @@
 """Host code as JAX operations, and operators with hand-written backward passes."""
 
-from jaxops._bridge.op import CustomOp, custom_op
+from jaxops._bridge.declare.op import CustomOp, custom_op
 from jaxops._core.dtypes import DType
 from jaxops._ops.activations import (
     abs,

@@ -7,21 +7,19 @@ import jax
 from jax import lax
 from jax.extend import core
 
-_NO_SOURCE = core.DebugInfo("jaxops", "lease", (), ())
+from jaxops._core.jax_internals import cache_lifetime
 
 
 class Primitive(core.Primitive):
     """A primitive with several results, whose parameters are freed with the program they are in.
 
-    JAX caches abstract evaluation by parameters and keeps them alive, unless one is a jaxpr: then
-    the entry dies with that jaxpr. So each call carries an empty one, `lease`, which rules ignore.
+    Its rules get a further parameter, `lifetime`, which they ignore.
     """
 
     multiple_results = True
 
     def __call__(self, *operands: Any, **params: Any) -> list[jax.Array]:
-        lease = core.Jaxpr((), (), (), (), debug_info=_NO_SOURCE)
-        return self.bind(*operands, **params, lease=lease)
+        return self.bind(*operands, **params, lifetime=cache_lifetime())
 
 
 def varying_axes(*arrays: Any) -> frozenset[Any]:

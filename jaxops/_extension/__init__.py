@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._bridge.definition import naming
-from jaxops._bridge.derivatives import MissingRuleError
-from jaxops._bridge.layout import call_infer
-from jaxops._bridge.op import CustomOp, custom_op
-from jaxops._bridge.options import on_host
-from jaxops._bridge.saved import PrivateState
+from jaxops._bridge import plan
+from jaxops._bridge.declare.definition import naming
+from jaxops._bridge.declare.layout import call_infer
+from jaxops._bridge.declare.op import CustomOp, custom_op
+from jaxops._bridge.declare.options import parse_dtype
+from jaxops._bridge.run.saved import PrivateState
+from jaxops._bridge.trace.autodiff import MissingRuleError
 from jaxops._core.dtypes import is_key
 
 __all__ = [
@@ -31,6 +32,11 @@ def adapter_op(forward: Callable[..., Any], /, *, remedy: str, **options: Any) -
     op = custom_op(forward, **options)
     op._definition.remedy = remedy
     return op
+
+
+def on_host(dtype: np.dtype, host_dtype: Any) -> np.dtype:
+    """The dtype in which an op with the option `host_dtype` sees an array of `dtype`."""
+    return plan.on_host(dtype, parse_dtype("host_dtype", host_dtype))
 
 
 def one_key(key: Any) -> jax.Array:

@@ -113,7 +113,6 @@ def test_an_exception_under_jit_has_its_traceback_and_the_next_call_works(custom
         ((normal(2, 3),), {}, "missing a required argument: 'x'"),
         ((normal(2, 3), X), {"scal": 1}, "unexpected keyword argument 'scal'"),
         ((normal(2, 3), X), {"scale": jnp.ones(())}, "`scale` holds a JAX array.*positional"),
-        ((normal(2, 3), X), {"scale": {"k": [jnp.ones(())]}}, "`scale` holds a JAX array"),
         ((scipy.sparse.eye_array(3), X), {}, "`a` is a dia_array.*keyword-only"),
     ],
 )

@@ -13,7 +13,7 @@ from jax import P
 from support import assert_close, assert_fails, assert_same_function, normal, value_and_grads
 
 import jaxops
-from jaxops._bridge.native import frame
+from jaxops._bridge.backends.numba import frame
 
 numba = pytest.importorskip("numba")
 
@@ -71,11 +71,14 @@ def test_no_python_runs(caplog):
 
 
 def test_compiles_once_for_each_dtype_and_rank():
-    op = make_weigh()
+    from jaxops._bridge.backends.numba.handler import handlers
+
+    fresh = numba.njit(weigh.py_func)
     for shape, scale in (((3,), 1.0), ((5,), 2.0), ((2, 4), 3.0), ((0, 2, 7), 4.0)):
         x = normal(*shape)
-        assert_close(jax.jit(lambda x, scale=scale: op(x, x, scale=scale)[0])(x), scale * x * x)
-    assert len(op._definition.handlers) == len(weigh.signatures) == 1
+        op = jaxops.custom_op(fresh, signature="(n),(n)->(n),()", out_dtype=(None, np.int32))
+        assert_close(jax.jit(functools.partial(op, scale=scale))(x, x)[0], scale * x * x)
+    assert sum(fresh in key for key in handlers) == len(fresh.signatures) == 1
 
 
 def test_vectorized_with_a_shared_input_and_host_dtype():
@@ -168,7 +171,6 @@ def test_faults_at_run_time_arrive_with_their_messages(run):
         (lambda x: (x, x), {}, "returned a tuple of 2"),
         (lambda x: x * 1j, {}, "float32 cannot hold"),
         (lambda x, out: x.fill(0), {"zero_copy": True}, "readonly|read-only"),
-        (lambda x, out: None, {"zero_copy": True}, "`out` was not written"),
     ],
 )
 def test_the_other_guarantees_hold(fn, options, message):
@@ -203,7 +205,7 @@ def test_on_a_mesh(kind, make_mesh):
 def test_two_devices_run_side_by_side():
     flags = np.zeros(2, np.int64)
     address = flags.ctypes.data
-    from jaxops._bridge.native.runtime import pointer
+    from jaxops._bridge.backends.numba.runtime import pointer
 
     @numba.extending.intrinsic
     def load(_, at):

@@ -14,7 +14,7 @@ from jax import lax
 from support import assert_close, assert_fails, assert_same_function, normal, value_and_grads
 
 import jaxops
-from jaxops._bridge import saved
+from jaxops._bridge.run import saved
 
 
 class Token:

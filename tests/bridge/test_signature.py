@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from jaxops._bridge.signature import Signature
+from jaxops._bridge.declare.signature import Signature
 
 
 def write(cores, rng):

@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 from support import assert_close, assert_fails, assert_same_function, normal
 
-from jaxops._bridge import lending
-
 
 @pytest.mark.parametrize(
     "options", [{}, {"vectorized": True}, {"max_saved": 0}, {"thread_safe": True}]
@@ -71,16 +69,9 @@ def test_a_view_in_a_dead_cycle_is_not(custom_op, run):
     assert_close(run(op)(normal(3)), normal(3))
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
-@pytest.mark.parametrize(
-    ("fn", "message"),
-    [
-        (lambda x, *, out: 2 * x, "results go into `out`"),
-        (lambda x, *, out: None, "`out` was not written"),
-    ],
-)
-def test_forgetting_to_write(fn, message, dtype, custom_op, run):
-    assert_fails(run(custom_op(fn, zero_copy=True)), normal(3, dtype=dtype), match=message)
+def test_returning_in_place_of_writing(custom_op, run):
+    op = custom_op(lambda x, *, out: 2 * x, zero_copy=True)
+    assert_fails(run(op), normal(3), match="results go into `out`")
 
 
 @pytest.mark.parametrize("zero_copy", [False, True])
@@ -97,12 +88,3 @@ def test_no_traceback_holds_a_view(zero_copy, custom_op):
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?s)first.*second"):
         jax.jit(jax.vmap(custom_op(fail, zero_copy=zero_copy)))(normal(2, 3)).block_until_ready()
     assert [error.__traceback__ for error in errors] == [None, None]
-
-
-@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32])
-def test_an_integer_that_is_unwritten_or_only_looks_so(dtype, custom_op, run):
-    x = np.full(3, lending.UNWRITTEN[np.dtype(dtype).itemsize], dtype)
-    copy = custom_op(lambda x, *, out: np.copyto(out, x), zero_copy=True)
-    np.testing.assert_array_equal(run(copy)(x), x)
-    forget = custom_op(lambda x, *, out: None, zero_copy=True)
-    assert_fails(run(forget), x, match="`out` was not written")

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.xla_metadata import set_xla_metadata
 
+from jaxops._core.jax_internals import not_inlined
 from jaxops._ops.arrays import convert, widen
 from jaxops._ops.padding import portable
 from jaxops._ops.padding.arguments import Widths
@@ -44,7 +44,7 @@ def _apart(fn: Callable[[Array], Array], x: Array) -> Array:
     gather for each neighbour, and a fold would repeat its input's making for each read. An
     optimization barrier would not do: JAX 0.10 drops those before it fuses.
     """
-    return set_xla_metadata(jax.jit(fn)(x), inlineable="false")
+    return not_inlined(jax.jit(fn)(x))
 
 
 def extend(x: Array, widths: Widths, mode: str) -> Array:

@@ -1,0 +1,120 @@
+"""From the arguments of a call of an op to its plan, and from the plan's results back."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from inspect import Parameter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
+
+from jaxops._bridge.backends.eager import EagerCall
+from jaxops._bridge.declare import captured
+from jaxops._bridge.declare.definition import Definition, naming
+from jaxops._bridge.declare.layout import find_layout, input_labels
+from jaxops._bridge.declare.parameters import parameters_of
+from jaxops._bridge.plan import Layout, Plan
+from jaxops._bridge.statics import NO_STATICS, Statics, is_plain, key_of
+from jaxops._bridge.trace import planning, sharding
+from jaxops._bridge.trace.primitive import eager_call, host_call_p
+from jaxops._core import jax_internals
+from jaxops._core.dtypes import is_key
+from jaxops._core.primitive import vary_alike
+
+_flatten = jax.tree_util.default_registry.flatten
+
+
+class Calls:
+    """Applies one op. It remembers the plans for the types of arguments that it has had."""
+
+    def __init__(self, op: Definition) -> None:
+        self._op = op
+        self._cell = functools.lru_cache(256)(lambda *key: [])
+        signature, infer = op.options.signature, op.options.infer
+        parameters = parameters_of(infer) if infer else ()
+        self._all_shape = any(p.kind is Parameter.VAR_KEYWORD for p in parameters)
+        sizes = {dim for core in signature.results for dim in core} if signature else set()
+        self._shaping = sizes | {p.name for p in parameters}
+        """The names of the static parameters on which the results' shapes may depend."""
+
+    def apply(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        op, is_eager = self._op, jax_internals.is_eager()
+        try:
+            inputs, omitted, values = op.interface.split(args, kwargs)
+            captured.refuse_in_statics(values)
+            leaves, tree = _flatten(inputs)
+            avals = self._types(leaves, tree)
+            plan, eager = self._plan(tree, avals, omitted, values)
+        except (TypeError, ValueError):
+            with naming(op.name):
+                raise
+        statics, layout = Statics(values) if values else NO_STATICS, plan.layout
+        if eager is not None and is_eager:
+            return layout.out_tree.unflatten(eager(leaves, statics))
+        bind = functools.partial(host_call_p, op=op, plan=plan, statics=statics)
+        if eager is not None:
+            return layout.out_tree.unflatten(bind(*leaves))
+        results = bind(*_as_operands(layout, leaves, avals))
+        if layout.shaped_as is not None:
+            like = avals[layout.shaped_as].sharding
+            if sharding.is_explicit(like.mesh):
+                results = [sharding.shard_as(result, like) for result in results]
+        return layout.out_tree.unflatten(results)
+
+    def _types(self, leaves: Sequence[Any], tree: PyTreeDef) -> tuple[Any, ...]:
+        try:
+            return jax_internals.types_of(leaves)
+        except TypeError:
+            position = next(i for i, leaf in enumerate(leaves) if not _is_numeric(leaf))
+        raise TypeError(
+            f"{input_labels(self._op.interface, tree)[position]} is a "
+            f"{type(leaves[position]).__name__}, but positional arguments are numeric arrays or "
+            "pytrees of them. To pass it as it is, make the parameter keyword-only."
+        )
+
+    def _plan(
+        self, tree: PyTreeDef, avals: Any, omitted: tuple[int, ...], statics: dict[Any, Any]
+    ) -> tuple[Plan, EagerCall | None]:
+        """The forward plan and, if the inputs are its operands as they stand, its eager form."""
+        op, layout = self._op, None
+        shaping = [v for name, v in statics.items() if self._all_shape or name in self._shaping]
+        if all(map(is_plain, shaping)):
+            key: Any = tuple(map(key_of, shaping))
+        else:  # A cache would keep the object alive, and would not see it change.
+            key = layout = find_layout(op.interface, op.options, tree, avals, omitted, statics)
+        cell = self._cell(tree, avals, omitted, tuple(statics), key, jax.enable_x64.value)
+        if not cell:
+            layout = layout or find_layout(op.interface, op.options, tree, avals, omitted, statics)
+            looped = (not op.options.vectorized,) * layout.batch_rank
+            plan, shapes = planning.plan_forward(op, layout, looped), [a.shape for a in avals]
+            cell.append((plan, eager_call(op, plan, shapes) if _are_ready(layout, avals) else None))
+        return cell[0]
+
+
+def _is_numeric(leaf: Any) -> bool:
+    try:
+        jax.typeof(leaf)
+    except TypeError:
+        return False
+    return True
+
+
+def _are_ready(layout: Layout, avals: Sequence[Any]) -> bool:
+    """Whether `_as_operands` would leave the inputs as they are."""
+    return all(
+        aval.sharding.mesh.empty
+        and not aval.manual_axis_type.varying
+        and aval.ndim == layout.batch_rank + len(spec.shape)
+        and not is_key(aval.dtype)
+        for aval, spec in zip(avals, layout.inputs, strict=True)
+    )
+
+
+def _as_operands(layout: Layout, leaves: Sequence[Any], avals: Sequence[Any]) -> list[Any]:
+    operands = []
+    for leaf, aval, spec in zip(leaves, avals, layout.inputs, strict=True):
+        leaf = jax.random.key_data(leaf) if is_key(aval.dtype) else leaf
+        missing = layout.batch_rank + len(spec.shape) - jnp.ndim(leaf)
+        operands.append(jnp.expand_dims(leaf, range(missing)) if missing else leaf)
+    return sharding.align(vary_alike(operands), layout.batch_rank)

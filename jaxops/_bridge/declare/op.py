@@ -1,0 +1,200 @@
+"""`custom_op`, and the op that it returns."""
+
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal, TypeVar, overload
+
+import jaxops._bridge.trace.autodiff  # noqa: F401  (registers the primitive's derivatives)
+from jaxops._bridge.declare.calls import Calls
+from jaxops._bridge.declare.definition import Definition, naming
+from jaxops._bridge.declare.options import Options, parse_dtype
+from jaxops._bridge.declare.signature import Signature
+from jaxops._bridge.trace.derivatives.host_rules import Backward, Tangent
+from jaxops._bridge.trace.derivatives.numeric import Numeric
+from jaxops._bridge.trace.derivatives.traced import Traced
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class CustomOp:
+    """Host code as a JAX operation. Made by `custom_op`, and called as the function was."""
+
+    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self.__name__ = _name_of(fn)
+        self._definition = Definition(self.__name__, fn, options)
+        self.__signature__ = self._definition.interface.signature
+        self._calls = Calls(self._definition)
+
+    def __repr__(self) -> str:
+        return f"<custom op {self.__name__}{self.__signature__}>"
+
+    def __deepcopy__(self, memo: Any) -> "CustomOp":
+        return self  # As for a function, so that a model that holds an op can be copied.
+
+    def __reduce__(self) -> str:
+        return getattr(self, "__qualname__", self.__name__)  # By name, as for a function.
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Apply the op. Positional arguments are arrays or pytrees, and keywords are static."""
+        return self._calls.apply(args, kwargs)
+
+    @overload
+    def def_backward(self, fn: F, /, *, traced: bool = False) -> F: ...
+    @overload
+    def def_backward(self, /, *, traced: bool = False) -> Callable[[F], F]: ...
+    def def_backward(self, fn: Any = None, /, *, traced: bool = False) -> Any:
+        """Decorate the backward rule, which gives `grad` and `vjp`.
+
+        Its first parameter is the result's cotangent, in JAX's convention. The others are picked
+        by name, and only those are saved: forward's inputs and static parameters, `output`, `ctx`,
+        `needs_grad` and `input_shapes`. It returns one gradient for each input, or `None` for one
+        that is not needed.
+
+        Args:
+            traced: The rule is written in JAX, without `ctx`. It may call custom ops, and it also
+                gives `jvp`, `hessian` and higher orders.
+        """
+        if fn is None:
+            return functools.partial(self.def_backward, traced=traced)
+        with naming(self.__name__):
+            rule = self._definition.interface.rule("backward", fn, traced)
+        way, other = (Traced, Backward) if traced else (Backward, Traced)
+        self._definition.set_derivative(way, rule, replacing=other)
+        return fn
+
+    def def_tangent(self, fn: F, /) -> F:
+        """Decorate the tangent rule, which gives `jvp` and `jacfwd`.
+
+        Its first parameter is the tuple of the inputs' tangents; the others are picked by name, as
+        for `def_backward`. It returns the result's tangent.
+        """
+        with naming(self.__name__):
+            rule = self._definition.interface.rule("tangent", fn)
+        self._definition.set_derivative(Tangent, rule)
+        return fn
+
+    def def_numeric_gradient(self) -> "CustomOp":
+        """Differentiate by central differences, and return the op.
+
+        Each differentiated number costs at least two forward calls, so this suits a black box with
+        few inputs. Set `host_dtype=np.float64` for accuracy.
+        """
+        self._definition.set_derivative(Numeric, None)
+        return self
+
+
+def _name_of(fn: Any) -> str:
+    if isinstance(fn, functools.partial) and not hasattr(fn, "__name__"):
+        return _name_of(fn.func)
+    return getattr(fn, "__name__", type(fn).__name__)
+
+
+@overload
+def custom_op(
+    fn: None = None,
+    /,
+    *,
+    signature: str | None = None,
+    out_dtype: Any = None,
+    infer: Callable[..., Any] | None = None,
+    vectorized: bool = False,
+    host_dtype: Any = None,
+    zero_copy: bool = False,
+    linear: str | Sequence[str] = (),
+    thread_safe: bool = False,
+    executor: ThreadPoolExecutor | None = None,
+    max_saved: int | None = None,
+    transport: Literal["auto", "pure_callback"] = "auto",
+) -> Callable[[Callable[..., Any]], CustomOp]: ...
+@overload
+def custom_op(
+    fn: Callable[..., Any],
+    /,
+    *,
+    signature: str | None = None,
+    out_dtype: Any = None,
+    infer: Callable[..., Any] | None = None,
+    vectorized: bool = False,
+    host_dtype: Any = None,
+    zero_copy: bool = False,
+    linear: str | Sequence[str] = (),
+    thread_safe: bool = False,
+    executor: ThreadPoolExecutor | None = None,
+    max_saved: int | None = None,
+    transport: Literal["auto", "pure_callback"] = "auto",
+) -> CustomOp: ...
+def custom_op(
+    fn: Callable[..., Any] | None = None,
+    /,
+    *,
+    signature: str | None = None,
+    out_dtype: Any = None,
+    infer: Callable[..., Any] | None = None,
+    vectorized: bool = False,
+    host_dtype: Any = None,
+    zero_copy: bool = False,
+    linear: str | Sequence[str] = (),
+    thread_safe: bool = False,
+    executor: ThreadPoolExecutor | None = None,
+    max_saved: int | None = None,
+    transport: Literal["auto", "pure_callback"] = "auto",
+) -> Any:
+    """Make a function of NumPy arrays work under jit, grad, vmap and sharding.
+
+    Use it as a decorator, bare or with options. Positional parameters are arrays or pytrees of
+    arrays. Keyword-only parameters are static, except `ctx`, on which forward may save anything for
+    its backward, and `needs_grad`, which says for which inputs that is worth doing. Results must
+    depend on the arguments alone: JAX may merge, drop or repeat calls.
+
+    Args:
+        fn: The forward function. It gets NumPy arrays of its own. One compiled with `numba.njit`
+            runs on the CPU as a native call.
+        signature: Core dimensions, as for a gufunc: `"(m,n),(n)->(m)"`. Leading axes broadcast.
+            Without it or `infer`, the result has the first input's shape.
+        out_dtype: The result's dtype, or a tuple of them. By default, the inputs' promoted dtype.
+        infer: Takes a `jax.ShapeDtypeStruct` for each input of one unbatched call, and the static
+            parameters that it names. Returns a pytree of them for the results.
+        vectorized: Forward and rules take leading batch axes, of size 1 on a shared input, and
+            return the full batch. Without it a batch is a loop on the host.
+        host_dtype: Floating arrays reach forward and rules in this dtype, even with x64 off.
+        zero_copy: Inputs are read-only views that live for the call, and forward and rules write
+            their results into the keyword `out`.
+        linear: The inputs in which the op is jointly linear. Forward mode, `linear_transpose` and
+            higher orders in them then follow from forward and backward.
+        thread_safe: Calls may overlap. By default the calls of one op take turns.
+        executor: Run on this thread pool; with `thread_safe`, a batch's elements side by side.
+        max_saved: How many callbacks' `ctx` may wait for their backward. Past it, the oldest is
+            dropped and its forward runs again. By default 4,096, or fewer once they hold 256 MiB.
+        transport: `"pure_callback"` uses the portable transport on the CPU too.
+
+    Returns:
+        The op. Add derivatives with `def_backward`, `def_tangent` or `def_numeric_gradient`.
+    """
+
+    def declare(fn: Callable[..., Any]) -> CustomOp:
+        if not callable(fn):
+            raise TypeError(f"custom_op takes a function, not {fn!r}. Pass options by keyword.")
+        with naming(_name_of(fn)):
+            dtypes: Any
+            if isinstance(out_dtype, tuple | list) and out_dtype:
+                dtypes = tuple(parse_dtype("out_dtype", dtype) for dtype in out_dtype)
+            else:
+                dtypes = parse_dtype("out_dtype", out_dtype)
+            options = Options(
+                signature=None if signature is None else Signature.parse(signature),
+                out_dtype=dtypes,
+                infer=infer,
+                vectorized=vectorized,
+                host_dtype=parse_dtype("host_dtype", host_dtype),
+                zero_copy=zero_copy,
+                linear=(linear,) if isinstance(linear, str) else tuple(linear),
+                thread_safe=thread_safe,
+                executor=executor,
+                max_saved=max_saved,
+                transport=transport,
+            )
+            return CustomOp(fn, options)
+
+    return declare if fn is None else declare(fn)

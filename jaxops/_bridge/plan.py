@@ -1,0 +1,209 @@
+"""Plain data about one call to the host. Every stage of the bridge reads it."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from inspect import Parameter
+from typing import Any, Literal, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import PyTreeDef
+
+Shape = tuple[int, ...]
+
+
+class Spec(NamedTuple):
+    """One array of an unbatched call."""
+
+    shape: Shape
+    dtype: np.dtype
+    label: str
+
+    @property
+    def differentiable(self) -> bool:
+        return self.dtype.kind in "fc" or jnp.issubdtype(self.dtype, jnp.inexact)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The structure, shapes and dtypes of an op's inputs and outputs, in one call."""
+
+    in_tree: PyTreeDef
+    inputs: tuple[Spec, ...]
+    out_tree: PyTreeDef
+    outputs: tuple[Spec, ...]
+    batch_rank: int
+    """How many leading axes a signature broadcasts."""
+    shaped_as: int | None
+    """The input whose shape the outputs take by default."""
+    omitted: tuple[int, ...]
+    """The positional parameters left to defaults that are not data. They hold no array."""
+    static_names: tuple[str, ...]
+
+    @property
+    def given(self) -> int:
+        """How many positional arguments there are, not counting omitted ones at the end."""
+        count = len(self.in_tree.children())
+        return 1 + max((i for i in range(count) if i not in self.omitted), default=0)
+
+    @property
+    def smooth(self) -> list[int]:
+        """The outputs that have derivatives."""
+        return [i for i, spec in enumerate(self.outputs) if spec.differentiable]
+
+
+def leaves_of_children(tree: PyTreeDef) -> list[range]:
+    """For each child of a tree, the positions of its leaves among the tree's."""
+    ends = [0, *itertools.accumulate(child.num_leaves for child in tree.children())]
+    return list(itertools.starmap(range, itertools.pairwise(ends)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rule:
+    """A function of the user's: forward, or one that gives a derivative."""
+
+    kind: str
+    """Its name in messages."""
+    fn: Callable[..., Any]
+    parameters: tuple[Parameter, ...]
+    provided: frozenset[str]
+    """The names, such as `ctx` and `output`, by which it asks the bridge for things."""
+
+    @property
+    def is_numba(self) -> bool:
+        return type(self.fn).__module__ == "numba.core.registry"
+
+
+class Convention(NamedTuple):
+    """The options that decide how user code is called."""
+
+    vectorized: bool
+    host_dtype: np.dtype | None
+    zero_copy: bool
+
+
+class Slot(NamedTuple):
+    """The role of an array in a call, and its position among the arrays of that role.
+
+    A seed is a cotangent or a tangent, as the rule has it. A handle names saved state.
+    """
+
+    role: str
+    position: int = 0
+
+
+HANDLE = Slot("handle")
+
+
+class Operand(NamedTuple):
+    slot: Slot
+    spec: Spec
+    is_vector: bool = False
+    """Whether it is what a derivative is applied to, rather than something that forward left."""
+    fills_batch: bool = False
+    """Whether vectorized code gets it with the whole batch, even where it is shared."""
+
+
+class Result(NamedTuple):
+    slot: Slot
+    """The role `returned` counts the arrays that user code returns."""
+    spec: Spec
+    summed: tuple[bool, ...]
+    """For each batch axis, whether it is a sum along it, as a shared input's gradient is."""
+
+
+class Argument(NamedTuple):
+    """One argument of user code."""
+
+    keyword: str | None
+    source: Literal["operands", "static", "constant", "ctx", "out", "input_shapes"]
+    value: Any = None
+    """The tree of the operands, the name of the static parameter, or the constant."""
+    slots: tuple[Slot, ...] = ()
+
+
+class Returns(NamedTuple):
+    """What user code returns: a tree of arrays or, if `per_input`, of an array for each input."""
+
+    tree: PyTreeDef
+    per_input: bool
+    specs: tuple[Spec, ...]
+    noun: str = ""
+    """What comes before an array's label in a message, such as "the gradient of "."""
+    advice: str = ""
+    """What to do about a wrong shape."""
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+    """Every operand has the same number of leading batch axes, of size 1 where it is shared."""
+
+    name: str
+    rule: Rule
+    layout: Layout
+    convention: Convention
+    arguments: tuple[Argument, ...] = dataclasses.field(compare=False)
+    """They follow from the other fields, and may hold defaults that cannot be compared."""
+    operands: tuple[Operand, ...]
+    returns: Returns
+    results: tuple[Result, ...]
+    looped: tuple[bool, ...]
+    """For each batch axis, whether the host loops over it. User code sees the others."""
+    wanted: tuple[int, ...] = ()
+    """The inputs being differentiated."""
+    inner: "Plan | None" = None
+    """The call that this one may make itself, as a rule runs forward again for its `ctx`."""
+    compute: Callable[..., Any] | None = None
+    """Builds one element's computation, where that is not a single call of `rule`."""
+    settings: tuple[Any, ...] = ()
+    """Whatever else tells this call from another of the same rule."""
+
+    def __repr__(self) -> str:
+        return f"{self.name}.{self.rule.kind}"
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.rule, self.layout, self.operands, self.results, self.looped, self.wanted))
+
+    @property
+    def where(self) -> str:
+        return f"custom op '{self.name}', {self.rule.kind} pass"
+
+    @property
+    def is_forward(self) -> bool:
+        return self.rule.kind == "forward"
+
+    @property
+    def reads_ctx(self) -> bool:
+        return not self.is_forward and "ctx" in self.rule.provided
+
+    def operand_index(self, slot: Slot) -> int | None:
+        return next((i for i, x in enumerate(self.operands) if x.slot == slot), None)
+
+    def result_index(self, slot: Slot) -> int | None:
+        return next((i for i, y in enumerate(self.results) if y.slot == slot), None)
+
+    def batch_shape(self, operand_shapes: Sequence[Shape]) -> Shape:
+        axes = zip(*(shape[: len(self.looped)] for shape in operand_shapes), strict=True)
+        return tuple(next((size for size in sizes if size != 1), 1) for sizes in axes)
+
+    def result_shapes(self, operand_shapes: Sequence[Shape]) -> list[Shape]:
+        batch = self.batch_shape(operand_shapes)
+        return [
+            (*(1 if s else size for size, s in zip(batch, y.summed, strict=True)), *y.spec.shape)
+            for y in self.results
+        ]
+
+
+def on_host(dtype: np.dtype, host_dtype: np.dtype | None) -> np.dtype:
+    """The dtype in which user code sees an array of `dtype`."""
+    if host_dtype is None or not jnp.issubdtype(dtype, jnp.inexact):
+        return dtype
+    if dtype.kind == "c":
+        return np.dtype(np.complex128 if host_dtype.itemsize >= 8 else np.complex64)
+    return host_dtype

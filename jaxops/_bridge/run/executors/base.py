@@ -1,0 +1,59 @@
+"""The executor that every other builds on: user code runs on the caller's thread."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from jaxops._bridge.plan import Plan
+from jaxops._bridge.run.kernel import Kernel
+from jaxops._bridge.run.locks import Locks, enclosing
+from jaxops._bridge.statics import Statics
+
+logger = logging.getLogger("jaxops")
+
+Rows = Iterable[Sequence[Any]]
+"""For each element of a batch, its state and then its arrays."""
+Mapper = Callable[[Statics, Rows, int, Callable[[Any], None]], None]
+"""Takes the statics, the rows, their number, and a function to call on each new state, in order."""
+
+
+class Executor:
+    """Where and when one plan's user code runs, for calls from where the caller now is."""
+
+    runs_in_place = True
+    """Whether a guarded function may call a kernel itself, rather than through `mapper`."""
+
+    def __init__(self, plan: Plan, pool: Any, locks: Locks | None) -> None:
+        self.plan, self.pool, self.outer = plan, pool, enclosing.value
+        self._lock: Any = contextlib.nullcontext()
+        self._held = () if pool is None else (id(pool),)
+        if locks is not None:
+            identity, self._lock = locks.inside(self.outer)
+            self._held = (identity, *self._held)
+
+    def guard(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn`, which runs a whole batch, under the op's lock and on its thread."""
+        lock, inner = self._lock, (*self.outer, *self._held)
+        name, kind = self.plan.name, self.plan.rule.kind
+        is_logging, debug = logger.isEnabledFor, logging.DEBUG
+
+        def guarded(*args: Any) -> Any:
+            with lock, enclosing(inner):
+                if is_logging(debug):
+                    thread = threading.current_thread().name
+                    logger.debug("%s: %s pass on thread %s", name, kind, thread)
+                return fn(*args)
+
+        return guarded
+
+    def mapper(self, kernel: Kernel) -> Mapper:
+        """A function that runs `kernel` on each row."""
+        step = kernel.step
+
+        def in_order(statics: Statics, rows: Rows, count: int, done: Any) -> None:
+            for row in rows:  # Not `map`, which would take user code's StopIteration for its end.
+                done(step(statics, *row))
+
+        return in_order

@@ -1,0 +1,40 @@
+"""An op's side of the host. Every backend hands its arrays to this one piece of logic."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxops._bridge.plan import Plan, Shape
+from jaxops._bridge.run import executors, views
+from jaxops._bridge.run.batch import batch_step
+from jaxops._bridge.run.locks import Locks
+from jaxops._bridge.run.store import Store
+from jaxops._bridge.run.user_code import Step
+
+
+class Host:
+    """What the calls of one op share while they run."""
+
+    def __init__(self, thread_safe: bool, executor: Any, max_saved: int | None) -> None:
+        self.executor, self.store = executor, Store(max_saved)
+        self._locks = None if thread_safe else Locks()
+
+    def runner(self, plan: Plan, operand_shapes: Sequence[Shape]) -> Step:
+        """The step for a whole batch, whose state is `None`.
+
+        All that shapes and options decide is settled now, not each time it runs.
+        """
+        executor = executors.choose(plan, self.executor, self._locks)
+        run = batch_step(plan, operand_shapes, executor, self.store)
+        return executor.guard(views.without_leaks(plan, run) if plan.convention.zero_copy else run)
+
+
+def explain(plan: Plan, error: BaseException) -> None:
+    """Add to an exception from user code where it happened."""
+    if isinstance(error, jax.errors.UnexpectedTracerError | jax.errors.JAXTypeError):
+        error.add_note(
+            "If the op closes over a value that JAX is tracing, pass it as a positional argument."
+        )
+    if plan.where not in str(error):
+        error.add_note(f"Raised in {plan.where}.")

@@ -1,0 +1,1 @@
+"""What JAX sees: the primitive, and its batching, sharding and derivatives."""

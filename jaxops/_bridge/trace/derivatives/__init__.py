@@ -1,0 +1,1 @@
+"""The ways of differentiating an op, one in each file."""

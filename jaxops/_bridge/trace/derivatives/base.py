@@ -1,0 +1,113 @@
+"""What a way of differentiating is, and the call that it differentiates."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax.core import ShapedArray
+from jax.interpreters import ad
+
+from jaxops._bridge.plan import Plan, Rule, Slot
+from jaxops._bridge.statics import Statics
+from jaxops._bridge.trace import planning, sharding
+from jaxops._bridge.trace.primitive import call_host
+from jaxops._core.linear import Arrays, replaced
+
+if TYPE_CHECKING:
+    from jaxops._bridge.declare.definition import Definition
+
+Values = Mapping[Slot, Any]
+
+
+class Site:
+    """A forward call of known types, whose inputs `wanted` are being differentiated."""
+
+    def __init__(
+        self, op: "Definition", plan: Plan, avals: Sequence[ShapedArray], wanted: tuple[int, ...]
+    ) -> None:
+        self.op, self.layout, self.wanted = op, plan.layout, wanted
+        self.forward = planning.plan_forward(op, plan.layout, plan.looped, wanted)
+        self.inputs = list(avals[: len(plan.layout.inputs)])
+        self.outputs = sharding.result_types(self.forward, self.inputs)
+        self.input_types = [self.inputs[i].to_tangent_aval() for i in wanted]
+        self.output_types = [self.outputs[i].to_tangent_aval() for i in self.layout.smooth]
+        self.bookkeeping: tuple[Slot, ...] = ()
+        """What forward leaves for the rules beside its inputs and outputs."""
+        self._completed = functools.cache(planning.taking)
+
+    @functools.cached_property
+    def summed(self) -> list[tuple[bool, ...]]:
+        """For each wanted input, the batch axes along which it is shared."""
+        batch = self.forward.batch_shape([aval.shape for aval in self.inputs])
+        return [tuple(map(int.__ne__, batch, self.inputs[i].shape)) for i in self.wanted]
+
+    def call(self, plan: Plan, values: Values, statics: Statics) -> Arrays:
+        """Run `plan` on the host. Even a rule that reads no `ctx` takes the handle, to free it."""
+        plan = self._completed(plan, tuple(s for s in self.bookkeeping if s in values))
+        return call_host(self.op, plan, statics, [values[x.slot] for x in plan.operands])
+
+    def with_tangents(self, values: Values, tangents: Arrays) -> Values:
+        """`values` and a seed for each input: its tangent, or else zeros."""
+        return {**values, **_seeds(self.inputs, self.wanted, tangents)}
+
+    def with_cotangents(self, values: Values, cotangents: Arrays) -> Values:
+        """`values` and a seed for each output: its cotangent, or else zeros."""
+        return {**values, **_seeds(self.outputs, self.layout.smooth, cotangents)}
+
+
+def _seeds(avals: Sequence[ShapedArray], positions: Sequence[int], vectors: Arrays) -> Values:
+    """An integer's seed is zeros of its own dtype, never float0."""
+    arrays = replaced([None] * len(avals), positions, vectors)
+    return {
+        Slot("seed", i): ad.zeros_like_aval(aval) if x is None else x
+        for i, (aval, x) in enumerate(zip(avals, arrays, strict=True))
+    }
+
+
+def read_by(plan: Plan) -> list[Slot]:
+    """What `plan` needs of its forward call's inputs and outputs."""
+    return [x.slot for x in plan.operands if x.slot.role in ("input", "output")]
+
+
+class Derivative:
+    """One way of differentiating a site: a linear map of tangents, its transpose, or both.
+
+    A subclass is made from the site and from what the user gave the op for it.
+    """
+
+    push_rank: int | None = None
+    """Where it gives forward mode, its place in line. Of an op's ways, the lowest is used."""
+    pull_rank: int | None = None
+    """The same for reverse mode."""
+    is_smooth = False
+    """Whether JAX can differentiate `push` and `pull` in the residuals, for the next order."""
+    constants: frozenset[Slot] = frozenset()
+    """The inputs and outputs on which the derivative is known not to depend."""
+
+    def __init__(self, site: Site, given: Any) -> None:
+        self.site, self.given = site, given
+
+    @property
+    def reads_ctx(self) -> bool:
+        return isinstance(self.given, Rule) and "ctx" in self.given.provided
+
+    @property
+    def needs(self) -> Sequence[Slot]:
+        """The inputs and outputs that `push` and `pull` read."""
+        raise NotImplementedError
+
+    def prepare(self, values: Values, statics: Statics) -> Values | None:
+        """Residuals to save in place of `needs`, made once for all the products to come.
+
+        It is called only where no other way has a share in the derivative.
+        """
+        return None
+
+    def push(self, values: Values, statics: Statics, tangents: Arrays) -> Arrays:
+        """The tangents of the outputs that have one, from those of the wanted inputs."""
+        raise NotImplementedError
+
+    def pull(self, values: Values, statics: Statics, cotangents: Arrays) -> Sequence[jax.Array]:
+        """The transpose of `push`."""
+        raise NotImplementedError

@@ -1,0 +1,38 @@
+"""`def_backward(traced=True)`: a backward rule written in JAX, which gives every order."""
+
+import functools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from jaxops._bridge.plan import Plan, Slot
+from jaxops._bridge.run.results import Expected
+from jaxops._bridge.statics import Statics
+from jaxops._bridge.trace.derivatives.base import Values, read_by
+from jaxops._bridge.trace.derivatives.host_rules import plan_backward
+from jaxops._bridge.trace.derivatives.in_jax import InJax, run_traced
+from jaxops._core.linear import Arrays
+
+
+class Traced(InJax):
+    pull_rank, push_rank = 1, 4
+
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        return plan_backward(self.site, self.given)
+
+    @property
+    def needs(self) -> Sequence[Slot]:
+        return read_by(self._plan)
+
+    def pull_one(self, values: Values, statics: Statics, cotangents: Arrays) -> Arrays:
+        layout = self.site.layout
+        given = dict(zip(layout.smooth, cotangents, strict=True))
+        seeds = {
+            Slot("seed", i): given[i] if i in given else jnp.zeros(spec.shape, spec.dtype)
+            for i, spec in enumerate(layout.outputs)
+        }
+        leaves = run_traced(self._plan, {**values, **seeds}, statics)
+        return [
+            Expected(self._plan, y.spec).traced(leaves[y.slot.position]) for y in self._plan.results
+        ]
