@@ -87,7 +87,7 @@ class Convention(NamedTuple):
 class Slot(NamedTuple):
     """The role of an array in a call, and its position among the arrays of that role.
 
-    A seed is a cotangent or a tangent, as the rule has it. A handle names saved state.
+    A seed is a cotangent or a tangent, as the rule has it.
     """
 
     role: str
@@ -95,6 +95,11 @@ class Slot(NamedTuple):
 
 
 HANDLE = Slot("handle")
+"""Names the state that a forward call saved."""
+TAG = Slot("tag")
+"""A constant among the residuals. Where it has been replaced, no forward call made the others."""
+FAILED = Slot("failed")
+"""Whether a forward call raised one of `nan_on`."""
 
 
 class Operand(NamedTuple):
@@ -157,6 +162,10 @@ class Plan:
     """The call that this one may make itself, as a rule runs forward again for its `ctx`."""
     compute: Callable[..., Any] | None = None
     """Builds one element's computation, where that is not a single call of `rule`."""
+    keeps_state: bool = False
+    """Whether what forward saves is known to be needed more than once."""
+    tag: int = 0
+    """What the operand `TAG` holds, where there is one."""
     settings: tuple[Any, ...] = ()
     """Whatever else tells this call from another of the same rule."""
 

@@ -1,27 +1,40 @@
 """The static values of one call."""
 
-import functools
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-_PLAIN = (bool, int, str, bytes, type(None), np.dtype, type)
+from jaxops._bridge.snapshots import is_sparse, snapshot
+
+_EXACT = (bool, int, str, bytes, type(None), np.dtype, type)
 _INEXACT = (float, complex, np.number, np.bool_)
 
 
 class Statics:
-    """Values by name. They are compared by type and value, or by identity if they have no hash."""
+    """Values by name. They are the caller's own objects until `freeze`."""
 
     def __init__(self, values: dict[Any, Any]) -> None:
-        self.values = values
+        self.values, self._is_frozen, self._digest = values, False, 0
 
     def __repr__(self) -> str:
         return f"<statics {', '.join(map(str, self.values))}>"
 
-    @functools.cached_property
+    def freeze(self) -> None:
+        """Copy the data that could change, for a call that will run, or run again, later."""
+        if not self._is_frozen:
+            self.values, self._is_frozen, self._digest = snapshot(self.values, {}), True, 0
+
+    @property
     def key(self) -> Hashable:
-        return tuple([(name, key_of(value)) for name, value in self.values.items()])
+        """Equal for frozen statics that are the same, for as long as one of them lives."""
+        return key_of(self.values)
+
+    @property
+    def digest(self) -> int:
+        """32 bits that tell these statics from others in this process."""
+        self._digest = self._digest or hash(self.key) & 0xFFFF_FFFF | 1
+        return self._digest
 
     @property
     def plain(self) -> bool:
@@ -35,16 +48,20 @@ def is_plain(value: Any) -> bool:
     """Whether `value` cannot change, and a cache may hold it without keeping much alive."""
     if isinstance(value, tuple):
         return all(map(is_plain, value))
-    return isinstance(value, (*_PLAIN, *_INEXACT))
+    return isinstance(value, (*_EXACT, *_INEXACT))
 
 
-def key_of(value: Any) -> Hashable:
-    if isinstance(value, _PLAIN):
+def key_of(value: Any, depth: int = 8) -> Hashable:
+    """A value's type and contents or, for an array or an object with no hash, its identity."""
+    if isinstance(value, _EXACT):
         return type(value), value
     if isinstance(value, _INEXACT):  # Equality would confuse -0.0 with 0.0, and lose a NaN.
         return type(value), value if value and value == value else repr(value)
-    if isinstance(value, tuple):
-        return type(value), tuple(map(key_of, value))
+    if depth and is_sparse(value):
+        return type(value), key_of(vars(value), depth - 1)
+    if depth and isinstance(value, tuple | list | set | dict):
+        items = value.items() if isinstance(value, dict) else value
+        return type(value), tuple([key_of(item, depth - 1) for item in items])
     try:
         hash(value)
     except TypeError:

@@ -3,19 +3,25 @@
 Each is looked up, not imported. Where one is missing, its user takes a slower, public path.
 """
 
+import contextlib
 import functools
 import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.ad_checkpoint
 import numpy as np
 from jax.extend import core
+from jax.interpreters import mlir
 
 # The XLA target behind jax.experimental.buffer_callback, whose own wrapper walks two pytrees on
 # each call and so doubles the cost of a small one.
 _BUFFER_TARGET = "xla_buffer_python_cpu_callback"
 _PARTIAL_EVAL = "jax.interpreters.partial_eval"
+
+QUEUES_CALLBACKS = jax.__version_info__ < (0, 12)
+"""Whether a program with a callback can be left in a CPU device's queue while its caller goes on."""
 
 
 def _find(module: str, name: str) -> Any:
@@ -28,6 +34,8 @@ def _find(module: str, name: str) -> Any:
 _batched_device_put = _find("jaxlib.xla_client", "batched_device_put")
 _set_xla_metadata = _find("jax.experimental.xla_metadata", "set_xla_metadata")
 _find_top_trace = _find("jax.extend.core", "find_top_trace")
+_make_cpu_client = _find("jaxlib.xla_client", "make_cpu_client")
+_emit_python_callback = _find("jax.interpreters.mlir", "emit_python_callback")
 _eval_context = _find("jax.core", "eval_context")
 
 _NO_TRACE = None
@@ -90,6 +98,65 @@ def on_unused_results(primitive: Any, rule: Callable[[list[bool], Any], Any]) ->
         rules[primitive] = adapted
 
 
+def on_recomputation(primitive: Any, both_runs: Callable[..., Any]) -> None:
+    """Where `jax.checkpoint` would run an equation twice, let `both_runs(**params)` replace it.
+
+    It returns `None`, or two functions. The first has further results, which the second takes as
+    further arguments.
+    """
+
+    def as_equation(fn: Any, equation: Any, operands: list[Any]) -> Any:
+        with equation.ctx.manager:
+            (call,) = jax.make_jaxpr(jax.jit(fn))(*(x.aval for x in operands)).eqns
+        outvars = [*equation.outvars, *call.outvars[len(equation.outvars) :]]
+        return call.replace(invars=operands, outvars=outvars, source_info=equation.source_info)
+
+    def split(saveable: Any, unknown: Any, is_there: Any, equation: Any) -> Any:
+        operands, count = list(equation.invars), len(equation.outvars)
+        pairs = zip(operands, is_there, strict=True)
+        residuals = [x for x, there in pairs if isinstance(x, core.Var) and not there]
+        if any(unknown):
+            return None, equation, [True] * count, [True] * count, residuals
+        policy = saveable(primitive, *(x.aval for x in operands), **equation.params)
+        if policy and policy is not jax.ad_checkpoint.Recompute:
+            return equation, None, [False] * count, [False] * count, []
+        first = second = equation
+        if runs := both_runs(**equation.params):
+            first = as_equation(runs[0], equation, operands)
+            second = as_equation(runs[1], equation, operands + first.outvars[count:])
+        return first, second, [False] * count, [True] * count, residuals + first.outvars[count:]
+
+    if (rules := _find(_PARTIAL_EVAL, "partial_eval_jaxpr_custom_rules")) is not None:
+        rules[primitive] = split
+
+
+def is_live(tracer: Any) -> bool:
+    """Whether the transformation that made `tracer` is still under way."""
+    return getattr(getattr(tracer, "_trace", None), "is_valid", lambda: True)()
+
+
+@functools.cache
+def private_cpu_device(depth: int) -> Any:
+    """A device whose programs run at once, whatever JAX's own devices have queued, or `None`."""
+    try:
+        return _make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
+    except TypeError:
+        return None
+
+
+def default_device_switch() -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+    """Functions that set this thread's default device, and undo that given what the first gave."""
+    setting: Any = jax.default_device
+    if hasattr(setting, "swap_local") and hasattr(setting, "set_local"):
+        return setting.swap_local, setting.set_local
+
+    def use(device: Any) -> contextlib.ExitStack:
+        (stack := contextlib.ExitStack()).enter_context(setting(device))
+        return stack
+
+    return use, contextlib.ExitStack.close
+
+
 def device_count(ctx: Any) -> int | None:
     """How many devices share the program being lowered, or `None` inside `shard_map`."""
     return getattr(getattr(ctx.module_context, "axis_context", None), "num_devices", None)
@@ -99,12 +166,13 @@ def is_exporting(ctx: Any) -> bool:
     return getattr(getattr(ctx.module_context, "lowering_parameters", None), "for_export", False)
 
 
-def keep_alive(ctx: Any, thing: Any) -> bool:
-    """Tie the life of `thing` to the program being lowered, and say whether that was possible."""
-    add = getattr(ctx.module_context, "add_keepalive", None)
-    if add is not None:
-        add(thing)
-    return add is not None
+def can_keep_alive(ctx: Any) -> bool:
+    return hasattr(ctx.module_context, "add_keepalive")
+
+
+def keep_alive(ctx: Any, thing: Any) -> None:
+    """Tie the life of `thing` to the program being lowered."""
+    ctx.module_context.add_keepalive(thing)
 
 
 def has_buffer_callback(ctx: Any) -> bool:
@@ -127,3 +195,28 @@ def lower_buffer_callback(ctx: Any, callback: Callable[..., None], *operands: An
     ctx.module_context.add_host_callback(callback)
     index = np.uint64(len(ctx.module_context.host_callbacks) - 1)
     return jax.ffi.ffi_lowering(_BUFFER_TARGET)(ctx, *operands, index=index)
+
+
+def has_python_callback(ctx: Any, mesh: Any) -> bool:
+    """An accelerator's program on several devices needs annotations that only JAX can make."""
+    platforms = tuple(getattr(ctx.module_context, "platforms", ()))
+    is_alone = mesh.empty and device_count(ctx) == 1 and platforms in (("cuda",), ("rocm",))
+    return _emit_python_callback is not None and (platforms == ("cpu",) or is_alone)
+
+
+def python_callback(fn: Callable[..., Any], like: Sequence[Any], *operands: jax.Array) -> Any:
+    """`fn` of NumPy arrays, on each device. It has no rules: use it inside a lowering rule."""
+    types = tuple(jax.core.ShapedArray(y.shape, y.dtype) for y in like)
+    return _python_callback_p.bind(*operands, fn=fn, like=types, lifetime=cache_lifetime())
+
+
+def _lower_python_callback(ctx: Any, *operands: Any, fn: Any, **_: Any) -> Any:
+    types = ctx.avals_in, ctx.avals_out
+    options = {"has_side_effect": False, "returns_token": False}
+    return _emit_python_callback(ctx, fn, None, list(operands), *types, **options)[0]
+
+
+_python_callback_p = core.Primitive("jaxops_python_callback")
+_python_callback_p.multiple_results = True
+_python_callback_p.def_abstract_eval(lambda *operands, like, **_: like)
+mlir.register_lowering(_python_callback_p, _lower_python_callback, cacheable=False)

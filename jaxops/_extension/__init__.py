@@ -12,7 +12,7 @@ from jaxops._bridge.declare.definition import naming
 from jaxops._bridge.declare.layout import call_infer
 from jaxops._bridge.declare.op import CustomOp, custom_op
 from jaxops._bridge.declare.options import parse_dtype
-from jaxops._bridge.run.saved import PrivateState
+from jaxops._bridge.objects import PrivateState
 from jaxops._bridge.trace.autodiff import MissingRuleError
 from jaxops._core.dtypes import is_key
 

@@ -78,7 +78,7 @@ def test_compiles_once_for_each_dtype_and_rank():
         x = normal(*shape)
         op = jaxops.custom_op(fresh, signature="(n),(n)->(n),()", out_dtype=(None, np.int32))
         assert_close(jax.jit(functools.partial(op, scale=scale))(x, x)[0], scale * x * x)
-    assert sum(fresh in key for key in handlers) == len(fresh.signatures) == 1
+    assert sum(fresh in h.key for h in handlers.values()) == len(fresh.signatures) == 1
 
 
 def test_vectorized_with_a_shared_input_and_host_dtype():

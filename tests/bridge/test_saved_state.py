@@ -14,7 +14,6 @@ from jax import lax
 from support import assert_close, assert_fails, assert_same_function, normal, value_and_grads
 
 import jaxops
-from jaxops._bridge.run import saved
 
 
 class Token:
@@ -129,9 +128,10 @@ def test_memory_stays_flat(custom_op, transport):
 
 def test_large_abandoned_state_is_bounded_in_bytes(custom_op):
     sine = Sine(custom_op, ballast=8 << 20)
-    for _ in range(50):
-        jax.vjp(sine.op, 1.0)
+    pullbacks = [jax.vjp(sine.op, 1.0)[1] for _ in range(50)]
     assert len(sine.alive) == 256 // 8
+    del pullbacks
+    assert not sine.alive
 
 
 @pytest.mark.parametrize(
@@ -226,9 +226,3 @@ def test_each_row_of_a_jacobian_has_its_own_containers(container, custom_op, run
         return grad
 
     assert_close(run(jax.jacrev(square))(normal(3)), np.diag(2 * normal(3)))
-
-
-def test_a_sparse_matrix_on_ctx_is_weighed():
-    ctx = saved.Context()
-    ctx.matrix = scipy.sparse.eye_array(1000, format="csr")
-    assert saved.freeze(ctx) == 1000 * 8 + 1000 * 4 + 1001 * 4

@@ -8,6 +8,7 @@ import jax
 from jaxops._bridge.plan import Plan, Shape
 from jaxops._bridge.run.host import Host
 from jaxops._bridge.statics import Statics
+from jaxops._core import jax_internals
 
 
 class Request(NamedTuple):
@@ -20,10 +21,22 @@ class Request(NamedTuple):
     statics: Statics
     on_cpu: bool
     transport: str
+    mesh: jax.sharding.AbstractMesh
 
     @property
     def shapes(self) -> list[Shape]:
         return [aval.shape for aval in self.ctx.avals_in]
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether each of several devices has the whole operands, as on an automatic mesh."""
+        return (jax_internals.device_count(self.ctx) or 1) > 1
+
+    @property
+    def local_devices(self) -> int:
+        """How many of this process's devices make the call."""
+        count = jax_internals.device_count(self.ctx) or self.mesh.size
+        return max(count // jax.process_count(), 1)
 
     @property
     def can_share_memory(self) -> bool:

@@ -9,11 +9,9 @@ from jaxops._core import jax_internals
 
 
 def takes(request: Request) -> bool:
-    # On an automatic mesh, only pure_callback runs once rather than once for each device.
-    is_automatic = (jax_internals.device_count(request.ctx) or 1) > 1
-    has_hook = jax_internals.has_buffer_callback(request.ctx)
-    return request.can_share_memory and not is_automatic and has_hook
+    return request.can_share_memory and jax_internals.has_buffer_callback(request.ctx)
 
 
 def lower(request: Request, operands: Sequence[Any]) -> Sequence[Any]:
-    return jax_internals.lower_buffer_callback(request.ctx, callback(request), *operands)
+    run = callback(request, on_every_device=True)
+    return jax_internals.lower_buffer_callback(request.ctx, run, *operands)

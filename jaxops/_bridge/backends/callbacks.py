@@ -4,26 +4,56 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from jaxops._bridge.backends import float_mode, shutdown
 from jaxops._bridge.backends.base import Request
+from jaxops._bridge.backends.rendezvous import Rendezvous
 from jaxops._bridge.plan import Plan
+from jaxops._bridge.run import interrupts
 from jaxops._bridge.run.host import explain
+from jaxops._bridge.run.locks import enclosing
+from jaxops._core import jax_internals
 
 
-def callback(request: Request) -> Callable[..., None]:
+def callback(request: Request, on_every_device: bool) -> Callable[..., None]:
     """A function of an ignored argument, the operands, and then the results, which it fills."""
+    interrupts.listen()
+    shutdown.wait_at_exit()
     plan, statics = request.plan, request.statics
     run = request.host.runner(plan, request.shapes)
+    # JAX code in an op gets a device of its own, or it could wait for the program that called it.
+    if jax_internals.QUEUES_CALLBACKS or not request.on_cpu:
+        device = jax_internals.private_cpu_device(depth=min(len(enclosing.value), 2))
+    else:
+        device = None
+    use_device, restore_device = jax_internals.default_device_switch()
+    tiny, stop = float_mode.SUBNORMAL, shutdown.stop
 
     def on_host(_: Any, *buffers: Any) -> None:
+        # Cheaper than asking the C library, and this is the path of every small call.
+        mode = None if tiny * 1.0 else float_mode.enter_default()
+        if device is not None:
+            previous = use_device(device)
         try:
+            if stop:
+                raise KeyboardInterrupt
             run(statics, None, *buffers)
             return
         except BaseException as error:
             message = report(plan, error)
+            if isinstance(error, KeyboardInterrupt) and not stop:
+                interrupts.raise_in_caller()
+        finally:
+            if device is not None:
+                restore_device(previous)
+            if mode is not None:
+                float_mode.restore(mode)
         del buffers
         raise RuntimeError(message)
 
-    return on_host
+    if not on_every_device or request.local_devices == 1:
+        return on_host
+    shared_operands = len(plan.operands) if request.is_replicated else None
+    return Rendezvous(request.local_devices).around(on_host, shared_operands)
 
 
 def report(plan: Plan, error: BaseException) -> str:

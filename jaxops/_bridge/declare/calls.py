@@ -14,6 +14,7 @@ from jaxops._bridge.declare import captured
 from jaxops._bridge.declare.definition import Definition, naming
 from jaxops._bridge.declare.layout import find_layout, input_labels
 from jaxops._bridge.declare.parameters import parameters_of
+from jaxops._bridge.objects import PrivateState
 from jaxops._bridge.plan import Layout, Plan
 from jaxops._bridge.statics import NO_STATICS, Statics, is_plain, key_of
 from jaxops._bridge.trace import planning, sharding
@@ -25,7 +26,7 @@ from jaxops._core.primitive import vary_alike
 _flatten = jax.tree_util.default_registry.flatten
 
 
-class Calls:
+class Calls(PrivateState):
     """Applies one op. It remembers the plans for the types of arguments that it has had."""
 
     def __init__(self, op: Definition) -> None:
@@ -42,7 +43,11 @@ class Calls:
         op, is_eager = self._op, jax_internals.is_eager()
         try:
             inputs, omitted, values = op.interface.split(args, kwargs)
-            captured.refuse_in_statics(values)
+            for name, value in values.items():
+                if isinstance(value, jax.Array):
+                    raise captured.not_static(name)
+            if not is_eager:
+                captured.refuse_tracers(op.rules, values)
             leaves, tree = _flatten(inputs)
             avals = self._types(leaves, tree)
             plan, eager = self._plan(tree, avals, omitted, values)

@@ -1,75 +1,147 @@
 """Finding traced values that user code would reach other than through its inputs.
 
 JAX cannot see such a use. It would call the gradient zero, and might drop the call that would fail.
+A function reaches what its variables hold: where it only reads attributes of one, those
+attributes, and otherwise all of it.
 """
 
+import collections
+import dis
 import functools
 import inspect
-from collections.abc import Iterable, Iterator
+import types
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxops._core.jax_internals import is_eager
+from jaxops._bridge import objects
+from jaxops._bridge.plan import Rule
+from jaxops._core.jax_internals import is_live
 
-_PLAIN = (int, float, str, np.ndarray, np.generic)
+Path = tuple[str, ...]
+
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF")
 
 
-def refuse_in_function(fn: Any) -> None:
-    if is_eager():
-        return
-    for name, value in _variables(fn) if inspect.isfunction(fn) else [("its own state", fn)]:
-        if holds_tracer(value):
+def refuse_tracers(rules: Iterable[Rule], statics: Mapping[Any, Any]) -> None:
+    search = _Search()
+    for rule in rules:
+        if search.finds([rule.fn], root=rule.fn):
             raise TypeError(
-                f"the function closes over {name}, which holds a value that JAX is tracing. Pass "
-                "that as a positional argument, or close over only the parts that are not traced."
+                f"its {rule.kind} function closes over a value that JAX is tracing, or reaches one "
+                "through a global or an attribute. Pass it as a positional argument, or have "
+                "the function read only attributes that are not traced."
             )
+        for name, value in statics.items():
+            if search.finds(search.through_parameter(rule.fn, name, value)):
+                raise not_static(name)
 
 
-def refuse_in_statics(values: dict[str, Any]) -> None:
-    for name, value in values.items():
-        if isinstance(value, jax.Array) or (not is_eager() and holds_tracer(value)):
-            raise TypeError(
-                f"the keyword `{name}` holds a JAX array. Keywords are static, so it could be "
-                "neither traced nor differentiated. Make it a positional parameter, or pass a "
-                "Python number or a NumPy array."
-            )
+def not_static(name: Any) -> TypeError:
+    what = f"the static argument `{name}`" if isinstance(name, str) else "a leaf that is no number"
+    return TypeError(
+        f"{what} holds a JAX array. It is static, so the array could be neither traced nor "
+        "differentiated. Make it a positional parameter, or pass a Python number or a NumPy array."
+    )
 
 
-def holds_tracer(root: Any) -> bool:
-    """Search pytrees and closures, and one object's attributes: further could be the whole heap."""
-    seen, pending = {}, [(root, False)]
-    while pending:
-        value, in_object = pending.pop()
+class _Search:
+    def __init__(self) -> None:
+        self._methods: dict[tuple[int, int], Any] = {}
+        self._root = None
+
+    def finds(self, values: Iterable[Any], root: Any = None) -> bool:
+        self._root = root
+        found = objects.walk(values, self._parts)
+        return any(isinstance(value, jax.core.Tracer) and is_live(value) for value in found)
+
+    def through_parameter(self, fn: Any, name: Any, value: Any) -> list[Any]:
+        """What `fn` reaches of the `value` that it is given as `name`."""
+        if not isinstance(fn, types.FunctionType) or name not in fn.__code__.co_varnames:
+            return [value]
+        return [self._follow(value, path) for path in _paths(fn.__code__).get(name, ())]
+
+    def _parts(self, value: Any) -> Iterable[Any]:
         if isinstance(value, jax.core.Tracer):
-            return True
-        if (id(value), in_object) in seen or inspect.ismodule(value) or inspect.isclass(value):
-            continue
-        seen[id(value), in_object] = value  # Kept alive, so that its id stays its own.
-        parts = _parts(value)
-        if parts is None and not in_object:
-            parts, in_object = getattr(value, "__dict__", {}).values(), True
-        pending += [(part, in_object) for part in parts or () if not isinstance(part, _PLAIN)]
-    return False
+            return ()
+        if isinstance(value, types.FunctionType):
+            paths = _paths(value.__code__)
+            variables = dict(_closure(value))
+            if value is self._root or not objects.is_library_code(value):
+                scope = value.__globals__
+                variables = {name: scope[name] for name in paths if name in scope} | variables
+            used = [
+                self._follow(v, path) for k, v in variables.items() for path in paths.get(k, ())
+            ]
+            return [*used, value.__defaults__, value.__kwdefaults__]
+        if isinstance(value, types.MethodType) and isinstance(value.__func__, types.FunctionType):
+            code = value.__func__.__code__
+            # With `super()` or `*args`, the code has `self` without naming it.
+            name = code.co_varnames[0] if code.co_argcount and "super" not in code.co_names else ""
+            return [value.__func__, *self.through_parameter(value.__func__, name, value.__self__)]
+        is_compiled = objects.kind_of(type(value)) is objects.Kind.OPAQUE and callable(value)
+        if is_compiled and "__wrapped__" in getattr(value, "__dict__", ()):
+            return [value.__wrapped__]  # Its other attributes lead to a whole compiler.
+        return objects.references(value)
+
+    def _follow(self, value: Any, path: Path) -> Any:
+        """The attribute at `path`, or the last object on the way where that would run code."""
+        for name in path:
+            if objects.kind_of(type(value)) is objects.Kind.ARRAY:
+                break
+            own = vars(value) if type(value).__dictoffset__ else {}
+            member = own[name] if name in own else inspect.getattr_static(value, name, _follow_all)
+            if name in own or isinstance(value, type):
+                value = member
+            elif isinstance(member, types.FunctionType) and member is not _follow_all:
+                return self._methods.setdefault((id(member), id(value)), member.__get__(value))
+            elif isinstance(member, types.MemberDescriptorType):
+                value = objects.slot_value(member, value)
+            elif hasattr(type(member), "__get__"):
+                break
+            else:
+                value = member
+        return value
 
 
-def _parts(value: Any) -> Iterable[Any] | None:
-    if isinstance(value, dict):  # JAX could not flatten one whose keys do not sort.
-        return value.values()
-    if inspect.isfunction(value):
-        return [variable for _, variable in _variables(value)]
-    if inspect.ismethod(value):
-        return value.__self__, value.__func__
-    if isinstance(value, functools.partial):
-        return value.func, value.args, value.keywords
-    children = jax.tree.leaves(value, is_leaf=lambda node: node is not value)
-    return None if len(children) == 1 and children[0] is value else children
+def _follow_all() -> None:
+    """Stands for an attribute that only `__getattr__` could find."""
 
 
-def _variables(fn: Any) -> Iterator[tuple[str, Any]]:
+def _closure(fn: types.FunctionType) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
         try:
-            yield f"`{name}`", cell.cell_contents
+            yield name, cell.cell_contents
         except ValueError:  # Not assigned yet, as when an op calls itself.
             continue
+
+
+@functools.lru_cache(4096)
+def _paths(code: types.CodeType) -> dict[str, set[Path]]:
+    """For each variable, the chains of attributes that the code reads. `()` is any other use."""
+    paths = collections.defaultdict(set)
+    cells = {*code.co_cellvars, *code.co_freevars}
+    chain: list[str] = []
+    for instruction in dis.get_instructions(code):
+        opname, name = instruction.opname, instruction.argval
+        if opname == "EXTENDED_ARG":
+            continue
+        if chain and opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            chain.append(name)
+            continue
+        if chain and opname != "STORE_ATTR":
+            paths[chain[0]].add(tuple(chain[1:]))
+        chain = []
+        if "LOAD_FAST" in opname:
+            # Python may merge two loads. Loading a cell itself only hands it to a nested function.
+            *others, name = name if isinstance(name, tuple) else (name,)
+            for other in set(others) - cells:
+                paths[other].add(())
+            chain = [] if name in cells else [name]
+        elif opname in _LOADS:
+            chain = [name]
+    for nested in filter(inspect.iscode, code.co_consts):
+        for name, found in _paths(nested).items():
+            paths[name] |= found
+    return dict(paths)

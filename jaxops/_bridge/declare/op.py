@@ -1,15 +1,17 @@
 """`custom_op`, and the op that it returns."""
 
 import functools
+import math
+import numbers
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeVar, overload
 
-import jaxops._bridge.trace.autodiff  # noqa: F401  (registers the primitive's derivatives)
 from jaxops._bridge.declare.calls import Calls
 from jaxops._bridge.declare.definition import Definition, naming
 from jaxops._bridge.declare.options import Options, parse_dtype
 from jaxops._bridge.declare.signature import Signature
+from jaxops._bridge.trace import autodiff, recomputation  # noqa: F401  (they register rules)
 from jaxops._bridge.trace.derivatives.host_rules import Backward, Tangent
 from jaxops._bridge.trace.derivatives.numeric import Numeric
 from jaxops._bridge.trace.derivatives.traced import Traced
@@ -75,13 +77,19 @@ class CustomOp:
         self._definition.set_derivative(Tangent, rule)
         return fn
 
-    def def_numeric_gradient(self) -> "CustomOp":
-        """Differentiate by central differences, and return the op.
+    def def_numeric_gradient(self, step: float | None = None) -> "CustomOp":
+        """Differentiate by finite differences, and return the op.
 
-        Each differentiated number costs at least two forward calls, so this suits a black box with
-        few inputs. Set `host_dtype=np.float64` for accuracy.
+        Each differentiated number costs five forward calls where the function is smooth, so this
+        suits a black box with few inputs. Set `host_dtype=np.float64` for accuracy.
+
+        Args:
+            step: An absolute step. By default one is found that suits the function and its noise.
         """
-        self._definition.set_derivative(Numeric, None)
+        if step is not None and not (isinstance(step, numbers.Real) and 0 < step < math.inf):
+            with naming(self.__name__):
+                raise ValueError(f"step={step!r} must be a positive number, or None to find one.")
+        self._definition.set_derivative(Numeric, step and float(step))
         return self
 
 

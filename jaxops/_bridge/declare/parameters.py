@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Set
 from inspect import Parameter
 from typing import Any
@@ -9,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops._bridge.declare import captured
 from jaxops._bridge.plan import Rule
 from jaxops._bridge.trace.planning import unknown_name
 
@@ -30,6 +30,11 @@ def parameters_of(fn: Callable[..., Any]) -> tuple[Parameter, ...]:
 
 def _rule(kind: str, fn: Any, provided: Set[str], traced: bool = False) -> Rule:
     rule = Rule(kind, fn, parameters_of(fn), frozenset(provided))
+    if rule.is_numba and (numba := sys.modules["numba"]).version_info.short < (0, 67):
+        raise ImportError(
+            f"jaxops needs Numba 0.67 or later: {numba.__version__} passes keyword-only arguments "
+            "in the wrong order, which gives wrong gradients. Upgrade with: pip install -U numba"
+        )
     if rule.is_numba and ("ctx" in provided or traced):
         raise TypeError(
             "a Numba function can neither take `ctx` nor be traced. Return what backward "
@@ -42,7 +47,6 @@ class Interface:
     """How callers call an op: its inputs and its static parameters."""
 
     def __init__(self, fn: Callable[..., Any], zero_copy: bool) -> None:
-        captured.refuse_in_function(fn)
         parameters = parameters_of(fn)
         names = {p.name for p in parameters if p.kind not in _VARIADIC}
         _check_out(names, zero_copy)
@@ -105,7 +109,6 @@ class Interface:
         """Read a backward or tangent rule, refusing names that mean nothing."""
         if not callable(fn):
             raise TypeError(f"the {kind} rule must be a function, not {type(fn).__name__}.")
-        captured.refuse_in_function(fn)
         parameters = parameters_of(fn)
         if not parameters or parameters[0].kind not in _POSITIONAL or parameters[0].name == "ctx":
             seed = "result's cotangent" if kind == "backward" else "tuple of input tangents"

@@ -30,7 +30,8 @@ def input_shapes(plan: Plan, batch: Shape) -> Any:
 def invoker(plan: Plan, batch: Shape, prepare: Prepare) -> Callable[..., Any]:
     """User code that sees the axes `batch`, as a function of `(statics, ctx, operands, out)`."""
     fn, pick = plan.rule.fn, picker(passed(plan))
-    if all(_is_bare(a) and a.keyword is None for a in plan.arguments):
+    frees = plan.rule.is_numba and not plan.convention.zero_copy
+    if not frees and all(_is_bare(a) and a.keyword is None for a in plan.arguments):
         return lambda statics, ctx, operands, out=None: fn(*prepare(pick(operands)))
 
     by_position, by_keyword, start = [], [], 0
@@ -49,7 +50,13 @@ def invoker(plan: Plan, batch: Shape, prepare: Prepare) -> Callable[..., Any]:
             args.append(get(statics, ctx, arrays, out))
         for keyword, get in by_keyword:
             keywords[keyword] = get(statics, ctx, arrays, out)
-        return fn(*args, **keywords)
+        try:
+            return fn(*args, **keywords)
+        except Exception:
+            # Numba code that raises never lets go of its arguments, so they are emptied.
+            for array in arrays if frees else ():
+                array.resize(0, refcheck=False)
+            raise
 
     return invoke
 

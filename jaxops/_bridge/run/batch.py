@@ -92,30 +92,27 @@ def _with_store(
 ) -> Step:
     """`step`, with the states that a handle among its operands names, or one among its results."""
     taken, given = plan.operand_index(HANDLE), plan.result_index(HANDLE)
-    inputs = [
-        (x.slot.position, s)
-        for x, s in zip(plan.operands, shapes, strict=True)
-        if x.slot.role == "input"
-    ]
-    element_shapes = hash(tuple(loop.element_shape(shape) for _, shape in sorted(inputs)))
-    reads_ctx, first_result = plan.reads_ctx, len(plan.operands)
-    # Some objects hide their size, so the inputs' stands in for it.
-    input_bytes = sum(math.prod(s) * plan.layout.inputs[i].dtype.itemsize for i, s in inputs)
+    inputs = {
+        x.slot: s for x, s in zip(plan.operands, shapes, strict=True) if x.slot.role == "input"
+    }
+    input_shapes = hash(tuple(loop.element_shape(inputs[slot]) for slot in sorted(inputs)))
 
-    def run(statics: Statics, _: None, *buffers: Any) -> None:
-        states = None
+    def restoring(statics: Statics, _: None, *buffers: Any) -> None:
+        handles = loop.rows(buffers[taken].__array__())
+        states, entries = store.take(handles, (input_shapes, statics.digest))
+        step(statics, states[0] if is_single else states, *buffers)
+        store.put_back(entries)
+
+    def saving(statics: Statics, _: None, *buffers: Any) -> None:
         if taken is not None:
-            handles = buffers[taken].__array__()
-            if reads_ctx:
-                states = store.take(loop.rows(handles), element_shapes)
-            else:
-                store.release(handles)
-        states = step(statics, states[0] if states and is_single else states, *buffers)
+            store.release(buffers[taken].__array__())
+        states = step(statics, None, *buffers)
         if given is not None:
-            handles = buffers[first_result + given].__array__()
-            store.put([states] if is_single else states, element_shapes, input_bytes, handles)
+            handles = buffers[len(plan.operands) + given].__array__()
+            signature = input_shapes, statics.digest
+            store.put([states] if is_single else states, signature, plan.keeps_state, handles)
 
-    return run
+    return restoring if plan.reads_ctx else saving
 
 
 def _rows(array: np.ndarray, loop: Shape) -> Iterator[np.ndarray]:

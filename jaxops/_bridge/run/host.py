@@ -1,12 +1,13 @@
 """An op's side of the host. Every backend hands its arrays to this one piece of logic."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 from jaxops._bridge.plan import Plan, Shape
-from jaxops._bridge.run import executors, views
+from jaxops._bridge.run import executors, residuals, views
 from jaxops._bridge.run.batch import batch_step
 from jaxops._bridge.run.locks import Locks
 from jaxops._bridge.run.store import Store
@@ -26,8 +27,11 @@ class Host:
         All that shapes and options decide is settled now, not each time it runs.
         """
         executor = executors.choose(plan, self.executor, self._locks)
-        run = batch_step(plan, operand_shapes, executor, self.store)
-        return executor.guard(views.without_leaks(plan, run) if plan.convention.zero_copy else run)
+        build = functools.partial(batch_step, executor=executor, store=self.store)
+        run = residuals.where_genuine(plan, operand_shapes, build, self.store)
+        # Numba code cannot keep an array, but seems to after an exception.
+        is_checked = plan.convention.zero_copy and not plan.rule.is_numba
+        return executor.guard(views.without_leaks(plan, run) if is_checked else run)
 
 
 def explain(plan: Plan, error: BaseException) -> None:

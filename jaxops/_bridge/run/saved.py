@@ -1,113 +1,192 @@
-"""`ctx`: what a forward pass leaves on the host for its rules."""
+"""Giving a rule the `ctx` of its own forward call, as that call left it.
 
-import collections
+State that nothing else refers to cannot change until a rule uses it. Other state is checked, and
+where it is lost or has been overwritten, forward runs again.
+"""
+
 import threading
-from typing import Any, NoReturn
+import weakref
+import zlib
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from jaxops._bridge.plan import HANDLE, Plan, Shape, Slot
-from jaxops._bridge.run.user_code import Step, evaluator
+from jaxops._bridge.plan import HANDLE, Operand, Plan, Rule, Shape, Slot
+from jaxops._bridge.run import agreement, sharing
+from jaxops._bridge.run.arguments import picker
+from jaxops._bridge.run.context import Context, freeze
+from jaxops._bridge.run.user_code import Step, as_array, evaluator
 from jaxops._bridge.statics import Statics
 
-_MUTABLE = {list, dict, set, collections.deque, collections.OrderedDict, collections.defaultdict}
+CHECKSUM = 3
+"""The word of a handle that tells which inputs and statics its forward call had."""
 
 
-class Context:
-    """Holds, as attributes, whatever one forward call saves for its backward."""
+_repeats: weakref.WeakKeyDictionary[Rule, bool] = weakref.WeakKeyDictionary()
+"""Whether a rule gives the same answer twice from one state that is not transparent."""
 
 
-class PrivateState:
-    """Base of what an adapter puts on `ctx`, and which the bridge does not look inside.
-
-    The adapter promises that no other call changes it, and that a rule can use it again.
-    """
-
-    __slots__ = ()
-
-
-class FrozenContext(Context):
-    """A `ctx` after its forward call. One may serve many backward calls, so none may change it."""
-
-    def __getattr__(self, name: str) -> NoReturn:
-        saved = ", ".join(vars(self)) or "nothing"
-        raise AttributeError(f"ctx has no `{name}`; forward saved {saved}. Set ctx.{name} there.")
-
-    def __setattr__(self, name: str, value: Any = None) -> NoReturn:
-        raise AttributeError(f"ctx is read-only after forward. Keep `{name}` in a local variable.")
-
-    __delattr__ = __setattr__
-
-
-def freeze(ctx: Context) -> int:
-    """Make `ctx` and its arrays read-only, and return how many bytes those hold."""
-    sizes: list[int] = []
-    attributes = vars(ctx)
-    for name, value in attributes.items():
-        attributes[name] = _read_only(value, sizes, depth=4)
-    ctx.__class__ = FrozenContext
-    return sum(sizes)
-
-
-def duplicate(ctx: Context) -> Context:
-    """A frozen `ctx` with containers of its own, which one backward call may use up."""
-    twin = Context()
-    vars(twin).update(vars(ctx))
-    freeze(twin)
-    return twin
-
-
-def _read_only(value: Any, sizes: list[int], depth: int) -> Any:
-    """`value` in new containers, with read-only views for arrays, whose sizes go in `sizes`."""
-    kind = type(value)
-    if isinstance(value, np.ndarray):
-        sizes.append(value.nbytes)
-        value = value.view()  # The array itself may be in use elsewhere.
-        value.setflags(False)
-    elif depth and kind in _MUTABLE:
-        value = value.copy()
-        if kind is not set:
-            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-                value[key] = _read_only(item, sizes, depth - 1)
-    elif depth and (kind is tuple or (isinstance(value, tuple) and hasattr(value, "_make"))):
-        value = getattr(value, "_make", tuple)([_read_only(x, sizes, depth - 1) for x in value])
-    else:  # Such as a sparse matrix.
-        parts = list(getattr(value, "__dict__", {}).values())
-        sizes += [part.nbytes for part in parts if isinstance(part, np.ndarray)]
-    return value
+class latest:
+    run = object()
+    """A new object for each run of user code that could overwrite a shared solver's state."""
 
 
 class Saved:
     """One element's state. Without a `ctx`, the first rule to need one runs forward again."""
 
-    def __init__(self, ctx: Context | None = None) -> None:
-        self.ctx, self.nbytes = ctx, freeze(ctx) if ctx else 0
-        self.is_reused, self.lock = False, threading.Lock()
+    ctx: Context | None = None
+    nbytes = 0
+    hides_size = False
+    is_reused = False
+    """Whether more than one run of a rule may get it."""
+    is_watched = False
+    """Whether it could change before its first use."""
+    is_transparent = True
+    """Whether any change to it would show in an image."""
+    is_used = False
+    lock: Any = None
+    _image: sharing.Image | None = None
+    _run: object = None
+
+    def hold(self, ctx: Context) -> "Saved":
+        self.ctx, nbytes = ctx, freeze(ctx)
+        if nbytes is not None:
+            self.nbytes = nbytes
+            return self
+        found = sharing.survey(ctx)
+        self.nbytes, self.hides_size, self.is_transparent = found.nbytes, True, found.is_transparent
+        self.is_watched = bool(found.shared) or not found.is_complete
+        self._image = sharing.Image(found.shared) if found.shared else None
+        self._run = None if found.shares_only_data else latest.run
+        return self
+
+    def share(self) -> None:
+        if not self.is_reused:
+            self.is_reused, self.lock = True, threading.Lock()
+
+    def is_intact(self) -> bool:
+        if self.ctx is None or not (self._run is None or self._run is latest.run):
+            return False
+        return self._image is None or self._image.is_current()
+
+    def forget(self) -> None:
+        self.ctx, self.is_used, self._image, self._run = None, False, None, None
+
+    def watch_everything(self) -> None:
+        """Before the first of several uses, since a rule may use its state up."""
+        self._image, self.is_used = sharing.Image(sharing.survey(self.ctx).everything), True
 
 
 def with_ctx(plan: Plan, batch: Shape, step: Step) -> Step:
     """`step`, with a `ctx` where its rule takes one. States go in and out as `Saved`."""
     if "ctx" not in plan.rule.provided:
         return step
-    if plan.inner is None or plan.is_forward:
-        saves = plan.result_index(HANDLE) is not None
+    return _saving(plan, step) if plan.is_forward else _Restoring(plan, batch, step).run
 
-        def forward(statics: Statics, _: None, *arrays: Any) -> Saved | None:
-            step(statics, ctx := Context(), *arrays)
-            return Saved(ctx) if saves else None
 
-        return forward
+def _checksum(statics: Statics, inputs: Sequence[Any]) -> int:
+    """Of the first numbers of the first inputs: enough to tell one call from another."""
+    total = statics.digest
+    for x in inputs[:4]:
+        total = zlib.crc32(x.__array__().ravel()[:8].tobytes(), total)
+    return total
 
-    evaluate = evaluator(plan.inner, batch)
-    inputs = [plan.operand_index(Slot("input", i)) for i in range(len(plan.layout.inputs))]
 
-    def rule(statics: Statics, saved: Saved | None, *arrays: Any) -> None:
+def _saving(plan: Plan, step: Step) -> Step:
+    given, inputs = plan.result_index(HANDLE), len(plan.layout.inputs)
+    handle = None if given is None else len(plan.operands) + given
+
+    def forward(statics: Statics, _: None, *arrays: Any) -> Saved | None:
+        latest.run = object()
+        step(statics, ctx := Context(), *arrays)
+        if handle is None:
+            return None
+        arrays[handle].__array__()[..., CHECKSUM] = _checksum(statics, arrays[:inputs])
+        return Saved().hold(ctx)
+
+    return forward
+
+
+class _Restoring:
+    def __init__(self, plan: Plan, batch: Shape, step: Step) -> None:
+        assert plan.inner is not None
+        self._plan, self._step, self._forward = plan, step, evaluator(plan.inner, batch)
+        self._inputs = self._picker("input", range(len(plan.layout.inputs)))
+        self._outputs = self._picker("output", plan.layout.smooth)
+        self._handle = plan.operand_index(HANDLE)
+
+    @property
+    def _repeats(self) -> bool | None:
+        return _repeats.get(self._plan.rule)
+
+    def _picker(self, role: str, positions: Any) -> Any:
+        indices: Any = [self._plan.operand_index(Slot(role, i)) for i in positions]
+        return picker(indices)
+
+    def run(self, statics: Statics, saved: Saved | None, *arrays: Any) -> None:
         saved = saved or Saved()
+        if not saved.is_reused:
+            if saved.ctx is None or (saved.is_watched and not saved.is_intact()):
+                self._run_forward(statics, saved, arrays)
+            return self._step(statics, saved.ctx, *arrays)
+        # A rule has the state to itself until it has been seen to leave it intact.
         with saved.lock:
-            if saved.ctx is None:
-                evaluate(statics, ctx := Context(), [arrays[i] for i in inputs])
-                freeze(ctx)
-                saved.ctx = ctx
-        step(statics, duplicate(saved.ctx) if saved.is_reused else saved.ctx, *arrays)
+            if not self._can_serve(saved):
+                self._run_forward(statics, saved, arrays)
+            if not saved.is_transparent and self._repeats is None:
+                self._try_twice(statics, saved, arrays)
+                if not self._can_serve(saved):
+                    self._run_forward(statics, saved, arrays)
+            if not saved.is_used:
+                saved.watch_everything()
+                return self._step(statics, saved.ctx, *arrays)
+            ctx = saved.ctx
+        return self._step(statics, ctx, *arrays)
 
-    return rule
+    def _can_serve(self, saved: Saved) -> bool:
+        may_be_spoiled = saved.is_used and not saved.is_transparent and not self._repeats
+        return not may_be_spoiled and saved.is_intact()
+
+    def _run_forward(self, statics: Statics, saved: Saved, arrays: Sequence[Any]) -> None:
+        saved.forget()
+        inputs, latest.run = list(map(as_array, self._inputs(arrays))), object()
+        outputs = self._forward(statics, ctx := Context(), inputs)
+        if self._is_own_handle(statics, inputs, arrays):
+            first = list(map(as_array, self._outputs(arrays)))
+            if not agreement.agree(first, [outputs[i] for i in self._plan.layout.smooth], inputs):
+                raise agreement.unrepeatable(self._plan)
+        del inputs, outputs
+        saved.hold(ctx)
+
+    def _is_own_handle(self, statics: Statics, inputs: Any, arrays: Sequence[Any]) -> bool:
+        """Under `vmap`, a branch of a `cond` may be given the residuals of another."""
+        if self._handle is None:
+            return False
+        checksums = arrays[self._handle].__array__()[..., CHECKSUM]
+        return bool((checksums == _checksum(statics, inputs)).all())
+
+    def _try_twice(self, statics: Statics, saved: Saved, arrays: Sequence[Any]) -> None:
+        """Find out whether the rule uses up state that cannot be seen, such as an iterator's.
+
+        The trial has seeds of its own: with zeros, spoiled state could give the right answer.
+        """
+        plan, rng = self._plan, np.random.default_rng(0)
+        operands, results = arrays[: len(plan.operands)], arrays[len(plan.operands) :]
+        trial = [
+            rng.uniform(0.5, 1, x.shape).astype(x.dtype) if _is_seed(operand) else x
+            for operand, x in zip(plan.operands, map(as_array, operands), strict=True)
+        ]
+        first, second = ([np.zeros_like(y.__array__()) for y in results] for _ in range(2))
+        saved.watch_everything()
+        try:
+            self._step(statics, saved.ctx, *trial, *first)
+            self._step(statics, saved.ctx, *trial, *second)
+        except Exception:
+            _repeats[plan.rule] = False
+        else:
+            _repeats[plan.rule] = agreement.agree(first, second, first)
+
+
+def _is_seed(operand: Operand) -> bool:
+    return operand.is_vector and operand.spec.differentiable

@@ -40,7 +40,7 @@ def without_leaks(plan: Plan, run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:
-    view = array.view()
+    view = array.view() if array.flags.c_contiguous else array.copy()
     view.setflags(False)
     return view
 
@@ -55,9 +55,12 @@ def writing(plan: Plan, batch: Shape, puts: Sequence[tuple[int, Any, int]]) -> C
     sums = {y.slot.position for y in plan.results if any(y.summed)}
     direct = {leaf: index for leaf, _, index in puts if leaf not in sums}
 
-    def step(statics: Statics, ctx: Any, *arrays: np.ndarray) -> None:
+    def step(statics: Statics, ctx: Any, *buffers: Any) -> None:
+        arrays = [buffer.__array__() for buffer in buffers]
         out = [
-            arrays[direct[leaf]] if leaf in direct else np.empty((*batch, *spec.shape), spec.dtype)
+            arrays[direct[leaf]]
+            if leaf in direct and arrays[direct[leaf]].flags.c_contiguous
+            else np.empty((*batch, *spec.shape), spec.dtype)
             for leaf, spec in enumerate(specs)
         ]
         result = invoke(statics, ctx, arrays, tree.unflatten(out))

@@ -1,5 +1,6 @@
 """Differentiating a call: choosing among the op's ways, and handing JAX their linear map."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
-from jaxops._bridge.plan import HANDLE, Plan, Slot
+from jaxops._bridge.plan import FAILED, HANDLE, TAG, Plan, Slot
 from jaxops._bridge.statics import Statics
 from jaxops._bridge.trace import planning
 from jaxops._bridge.trace.derivatives.base import Derivative, Site, Values
@@ -41,11 +42,16 @@ class _Choice:
         self.needs = list(dict.fromkeys(slot for way in self.ways for slot in way.needs))
         self.saving = plan
         """The forward call, with what the rules need among its results."""
+        self.bookkeeping = []
         if any(way.reads_ctx for way in self.ways):
-            site.bookkeeping = (HANDLE,)
-            # An inner derivative may have asked for some gradients already.
+            self.bookkeeping.append(HANDLE)
+            # An inner derivative that has asked for the state already will use it too.
             all_wanted = tuple(sorted({*plan.wanted, *wanted}))
-            self.saving = planning.giving(planning.with_wanted(op, plan, all_wanted), [HANDLE])
+            self.saving = dataclasses.replace(
+                planning.with_wanted(op, plan, all_wanted),
+                keeps_state=plan.result_index(HANDLE) is not None,
+            )
+        self.saving = planning.giving(self.saving, self.bookkeeping)
 
 
 def _best(ranked: Sequence[tuple[int | None, Derivative]]) -> list[Derivative]:
@@ -61,7 +67,9 @@ class _Linearization:
         self._choice, self._statics = choice, statics
         prepared = choice.ways[0].prepare(values, statics) if len(choice.ways) == 1 else None
         self._is_prepared = prepared is not None
-        saved = values if prepared is None else prepared
+        saved = dict(values if prepared is None else prepared)
+        if FAILED in values:
+            saved[FAILED] = values[FAILED]
         self._slots, self.residuals = list(saved), list(saved.values())
 
     def push(self, residuals: Arrays, tangents: Arrays) -> Arrays:
@@ -122,6 +130,7 @@ def _refuse_second_derivative(op: "Definition", plan: Plan, *_: Arrays) -> NoRet
 
 
 def _choose(op: "Definition", plan: Plan, avals: tuple[Any, ...], wanted: list[int]) -> _Choice:
+    op.has_been_differentiated = True
     key = (plan, avals, *wanted, *op.derivatives.items(), jax.sharding.get_abstract_mesh())
     return op.cached(key, _Choice, op, plan, avals, tuple(wanted))
 
@@ -152,13 +161,16 @@ def _jvp(
         return results, linear_map(refuse, refuse, (), vectors, tangent_types(results))
 
     choice = _choose(op, plan, tuple(map(jax.typeof, operands)), wanted)
+    statics.freeze()
     results = bind(plan=choice.saving)
     values = {}
     for slot in choice.needs:
         value = (operands if slot.role == "input" else results)[slot.position]
         values[slot] = lax.stop_gradient(value) if slot in choice.constants else value
-    for slot in choice.site.bookkeeping:
+    for slot in choice.bookkeeping:
         values[slot] = results[choice.saving.result_index(slot)]
+    if values:
+        values[TAG] = choice.site.tag_array
     at = _Linearization(choice, values, statics)
     moved = linear_map(at.push, at.pull, at.residuals, vectors, choice.site.output_types)
     results = results[: len(plan.results)]

@@ -6,10 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from inspect import Parameter
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from jax.tree_util import PyTreeDef, treedef_tuple
 
 from jaxops._bridge.plan import (
+    FAILED,
     HANDLE,
+    TAG,
     Argument,
     Layout,
     Operand,
@@ -26,7 +29,12 @@ from jaxops._bridge.run.store import HANDLE_SPEC
 if TYPE_CHECKING:
     from jaxops._bridge.declare.definition import Definition
 
-BOOKKEEPING = {HANDLE: HANDLE_SPEC}
+BOOKKEEPING = {
+    HANDLE: HANDLE_SPEC,
+    # JAX would write a scalar into the program, where nothing could replace it.
+    TAG: Spec((1,), np.dtype(np.uint32), "the tag"),
+    FAILED: Spec((), np.dtype(bool), "the flag of failure"),
+}
 """The arrays that forward leaves for its rules, and that user code never sees."""
 
 
@@ -70,8 +78,9 @@ def plan_rule(
         )
         known |= {x.slot: x for x in seeds[1]}
     slots = [slot for argument in arguments for slot in argument.slots]
-    if "ctx" in rule.provided:  # To run forward again.
+    if "ctx" in rule.provided:  # To run forward again, and to see that it agrees.
         slots += [x.slot for x in input_operands(layout)]
+        slots += [Slot("output", i) for i in layout.smooth]
     return dataclasses.replace(
         forward,
         rule=rule,
@@ -104,10 +113,10 @@ def results(returns: Returns, needed: Iterable[int], looped: Sequence[bool]) -> 
     )
 
 
-def taking(plan: Plan, slots: Iterable[Slot]) -> Plan:
+def taking(plan: Plan, slots: Iterable[Slot], tag: int) -> Plan:
     """`plan` with some of `BOOKKEEPING` as further operands."""
     added = [Operand(slot, BOOKKEEPING[slot]) for slot in slots]
-    return dataclasses.replace(plan, operands=(*plan.operands, *added))
+    return dataclasses.replace(plan, operands=(*plan.operands, *added), tag=tag)
 
 
 def giving(plan: Plan, slots: Iterable[Slot]) -> Plan:

@@ -12,6 +12,7 @@ from jax.interpreters import batching, mlir
 from jaxops._bridge import backends
 from jaxops._bridge.backends.eager import EagerCall
 from jaxops._bridge.plan import HANDLE, Plan, Shape
+from jaxops._bridge.run.arguments import passed
 from jaxops._bridge.statics import Statics
 from jaxops._bridge.trace import planning, sharding
 from jaxops._core import jax_internals
@@ -32,6 +33,7 @@ def call_host(
 
 def eager_call(op: "Definition", plan: Plan, shapes: Sequence[Shape]) -> EagerCall:
     def program(statics: Statics) -> Any:
+        statics.freeze()
         bound = functools.partial(host_call_p, op=op, plan=plan, statics=statics)
         return op.cached((plan, statics.key), jax.jit, bound)
 
@@ -45,6 +47,12 @@ def _run_now(
     return op.cached((plan, "eager", shapes), eager_call, op, plan, shapes)(operands, statics)
 
 
+def _stage(*avals: Any, plan: Plan, statics: Statics, **_: Any) -> Any:
+    """JAX asks for the results' types when it puts a call in a program, to be run later."""
+    statics.freeze()
+    return sharding.result_types(plan, avals)
+
+
 def _batch(axis: Any, operands: Any, dims: Any, *, plan: Plan, **params: Any) -> tuple[Any, Any]:
     bind = functools.partial(host_call_p, op=params["op"], statics=params["statics"])
     if all(dim is None for dim in dims):
@@ -54,11 +62,13 @@ def _batch(axis: Any, operands: Any, dims: Any, *, plan: Plan, **params: Any) ->
     )
     # A ctx describes forward's batch, so an axis that forward did not have is a loop.
     loops = not plan.convention.vectorized or (plan.reads_ctx and not from_forward)
+    # User code must see the axis, even if only an operand that it does not take has it.
+    unseen = not plan.reads_ctx and all(dims[i] is None for i in passed(plan))
     batched = []
     for operand, x, dim in zip(plan.operands, operands, dims, strict=True):
         if dim is not None:
             batched.append(jnp.moveaxis(x, dim, 0))
-        elif operand.fills_batch and not loops:
+        elif (operand.fills_batch or unseen) and not loops:
             batched.append(batching.broadcast(x, axis.size, 0, axis.explicit_mesh_axis))
         else:
             batched.append(jnp.expand_dims(x, 0))
@@ -86,16 +96,17 @@ def _lower(
             f"custom op '{op.name}' cannot be exported: it runs code that lives in this "
             "process. Export the JAX code around it, or rewrite the op in JAX."
         )
-    if sharding.needs_splitting(sharding.mesh_of(ctx.avals_in)):
+    mesh = sharding.mesh_of(ctx.avals_in)
+    if sharding.needs_splitting(mesh):
         bound = functools.partial(host_call_p, op=op, plan=plan, statics=statics)
         split = functools.partial(sharding.on_each_device, plan, bound)
         return mlir.lower_fun(split)(ctx, *operands)
-    request = backends.Request(ctx, op.host, plan, statics, on_cpu, op.options.transport)
+    request = backends.Request(ctx, op.host, plan, statics, on_cpu, op.options.transport, mesh)
     return backends.lower(request, operands)
 
 
 host_call_p.def_impl(_run_now)
-host_call_p.def_abstract_eval(lambda *avals, plan, **_: sharding.result_types(plan, avals))
+host_call_p.def_abstract_eval(_stage)
 batching.fancy_primitive_batchers[host_call_p] = _batch
 jax_internals.on_unused_results(host_call_p, _drop_unused_handle)
 mlir.register_lowering(host_call_p, functools.partial(_lower, on_cpu=False), cacheable=False)

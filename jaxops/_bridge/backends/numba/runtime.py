@@ -111,6 +111,21 @@ def put(target: Any, start: int, values: Any) -> None:
 
 
 @register_jitable
+def copied(source: Any, target: Any) -> Any:
+    values = numba.carray(pointer(np.int64(source.ctypes.data)), source.size, source.dtype)
+    put(numba.carray(pointer(np.int64(target.ctypes.data)), target.size, target.dtype), 0, values)
+    return target
+
+
+@register_jitable
+def differs(tags: Any, tag: int) -> bool:
+    for value in tags.flat:  # noqa: SIM110  (Numba has no generator expressions)
+        if value != tag:
+            return True
+    return False
+
+
+@register_jitable
 def add(target: Any, start: int, values: Any) -> None:
     part = target[start : start + len(values)]
     for i in range(len(values)):

@@ -2,17 +2,21 @@
 
 Sizes, numeric static parameters and the number of batch axes are read at run time, so one handler
 serves every shape. Its operands are the call's, then a header, then the static values as bytes.
+
+Numba frees nothing when code raises, so the handler's own arrays are views of one block of
+scratch memory, which its caller owns.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxops._bridge.plan import Argument, Plan, Shape, Slot, Spec, on_host
+from jaxops._bridge.plan import FAILED, TAG, Argument, Plan, Result, Shape, Slot, Spec, on_host
 from jaxops._bridge.run.arguments import input_shapes, passed
-from jaxops._bridge.run.results import returned_tree
+from jaxops._bridge.run.results import gradient_tree, returned_tree
 from jaxops._bridge.statics import Statics
 
 
@@ -20,34 +24,48 @@ class NotNativeError(Exception):
     """The call holds something that Numba cannot be handed."""
 
 
+# The words of the header. After them come the batch's shape, and each scratch array's offset.
+CALL, DEVICES, SCRATCH_BYTES, TAG_VALUE, RANK = range(5)
+
+_ALIGNMENT = 64
+
+
 class Source:
     """The handler's text, the names that it needs, and the arrays to pass for static values."""
 
-    def __init__(self, plan: Plan, statics: Statics, batch: Shape) -> None:
-        self._plan, self._statics = plan, statics
-        self._loops = all(plan.looped)
-        self._visible = () if self._loops else batch
+    def __init__(self, plan: Plan, statics: Statics, shapes: Sequence[Shape]) -> None:
+        self._plan, self._statics, self._shapes = plan, statics, shapes
+        self._batch, self._loops = plan.batch_shape(shapes), all(plan.looped)
+        if any(plan.looped) and not self._loops:
+            raise NotNativeError("a batch that is partly a loop")
+        self._visible = () if self._loops else self._batch
         self.names: dict[str, Any] = {}
         self.data: list[np.ndarray] = []
+        self._offsets = [_ALIGNMENT]  # The caller keeps the floating-point mode before this.
         self._setup: list[str] = []
         self._element: list[str] = []
         self._finish: list[str] = []
         self._write()
         loop = f"for element in range({'count' if self._loops else 'min(count, 1)'}):"
         lines = [*self._setup, loop, *(f"    {line}" for line in self._element), *self._finish]
-        self.text = "def run(operands, results):\n" + "".join(f"    {line}\n" for line in lines)
+        body = "".join(f"    {line}\n" for line in lines)
+        self.text = f"def run(operands, results, header, scratch):\n{body}"
+
+    def header(self, call: int, devices: int) -> np.ndarray:
+        fixed = [call, devices, self._offsets[-1], self._plan.tag, len(self._batch)]
+        return as_bytes(np.array([*fixed, *self._batch, *self._offsets], np.int64))
 
     def _write(self) -> None:
         plan = self._plan
         self._setup += [
-            f"header = buffer(operands, {len(plan.operands)})[0]",
-            "rank, batch = word(header + 8), header + 16",
-            "count = product(batch, rank)",
+            f"rank, batch = word(header + {8 * RANK}), header + {8 * RANK + 8}",
+            "count, offsets = product(batch, rank), batch + 8 * rank",
         ]
         for i, operand in enumerate(plan.operands):
             self._open(f"x{i}", f"operands, {i}", operand.spec)
         for i, result in enumerate(plan.results):
-            self._open_result(f"y{i}", i, result.spec, any(result.summed))
+            self._open_result(i, result)
+        self._skip_other_residuals()
 
         operands = map(self._operand, passed(plan))
         arguments = ", ".join([self._argument(argument, operands) for argument in plan.arguments])
@@ -58,7 +76,33 @@ class Source:
         else:
             values = self._returned_values()
         for i, result in enumerate(plan.results):
-            self._store(f"y{i}", values[result.slot.position], any(result.summed))
+            if result.slot == FAILED:  # A failure is for the host to deal with.
+                self._setup.append(f"y{i}[:] = False")
+            else:
+                self._store(f"y{i}", values[result.slot.position], any(result.summed))
+
+    def _skip_other_residuals(self) -> None:
+        """As `run.residuals` does. Its harder cases are left to it."""
+        plan = self._plan
+        if (i := plan.operand_index(FAILED)) is not None:
+            view = self._view(f"x{i}", plan.operands[i].spec)
+            self._element += [f"if {view}.any():", "    raise ValueError"]
+        if (i := plan.operand_index(TAG)) is not None:
+            view = self._view(f"x{i}", plan.operands[i].spec)
+            self._element.append(f"if differs({view}, word(header + {8 * TAG_VALUE})):")
+            rows = [
+                f"y{i}[element * y{i}_size : (element + 1) * y{i}_size] = 0"
+                for i, y in enumerate(plan.results)
+                if not any(y.summed)
+            ]
+            skip = [*rows, "continue"] if self._loops else ["raise ValueError"]
+            self._element += [f"    {line}" for line in skip]
+
+    def _scratch(self, shape: Shape, dtype: np.dtype) -> str:
+        """The address of room for an array."""
+        size = -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        self._offsets.append(self._offsets[-1] + size)
+        return f"pointer(scratch + word(offsets + {8 * (len(self._offsets) - 2)}))"
 
     def _open(self, name: str, place: str, spec: Spec) -> None:
         """Read a buffer's address, its core's size, and the shape that user code sees."""
@@ -69,15 +113,18 @@ class Source:
             f"{name}_shape = {_tuple([f'word(end - {8 * (rank - a)})' for a in range(rank)])}",
         ]
 
-    def _open_result(self, name: str, index: int, spec: Spec, summed: bool) -> None:
+    def _open_result(self, index: int, result: Result) -> None:
+        name, spec = f"y{index}", result.spec
         self._open(name, f"results, {index}", spec)
         size = f"{name}_size * product({name}_dims, rank)"
         self._setup.append(f"{name} = carray(pointer({name}_data), {size}, {_type(spec.dtype)})")
-        if summed:
-            wide = "np.complex128" if spec.dtype.kind == "c" else "np.float64"
+        if any(result.summed):
+            wide = np.dtype(complex if spec.dtype.kind == "c" else float)
+            room = self._scratch(self._plan.result_shapes(self._shapes)[index], wide)
             sizes = [f"word(batch + {8 * axis})" for axis in range(len(self._visible))]
             self._setup += [
-                f"{name}_total = np.zeros(len({name}), {wide})",
+                f"{name}_total = carray({room}, len({name}), {_type(wide)})",
+                f"{name}_total[:] = 0",
                 f"{name}_shape = {_tuple(sizes)} + {name}_shape[{len(sizes)}:]",
             ]
             self._finish.append(f"put({name}, 0, {name}_total)")
@@ -92,7 +139,8 @@ class Source:
         view, host = self._view(f"x{index}", spec), on_host(spec.dtype, options.host_dtype)
         if options.zero_copy:
             return f"read_only({view})"
-        return f"{view}.copy()" if host == spec.dtype else f"{view}.astype({_type(host)})"
+        room = self._scratch(spec.shape if self._loops else self._shapes[index], host)
+        return f"copied({view}, carray({room}, x{index}_shape, {_type(host)}))"
 
     def _argument(self, argument: Argument, operands: Iterator[str]) -> str:
         if argument.source == "operands":
@@ -101,6 +149,8 @@ class Source:
             return self._out()
         if argument.source == "input_shapes":
             return self._constant(input_shapes(self._plan, self._visible))
+        if argument.source == "mixed":
+            raise NotNativeError("a pytree of arrays and other things")
         is_static = argument.source == "static"
         return self._constant(self._statics.values[argument.value] if is_static else argument.value)
 
@@ -132,8 +182,9 @@ class Source:
         for leaf, spec in enumerate(plan.returns.specs):
             index = plan.result_index(Slot("returned", leaf))
             if index is None or any(plan.results[index].summed):
-                shape = self._constant((*self._visible, *spec.shape))
-                self._element.append(f"out{leaf} = np.empty({shape}, {_type(spec.dtype)})")
+                shape = (*self._visible, *spec.shape)
+                room, sizes = self._scratch(shape, spec.dtype), self._constant(shape)
+                self._element.append(f"out{leaf} = carray({room}, {sizes}, {_type(spec.dtype)})")
             else:
                 self._element.append(f"out{leaf} = {self._view(f'y{index}', spec)}")
         names = (f"out{leaf}" for leaf in range(len(plan.returns.specs)))
@@ -141,13 +192,15 @@ class Source:
         return "out"
 
     def _returned_values(self) -> list[str]:
-        plan, tree = self._plan, returned_tree(self._plan)
-        if not plan.returns.per_input or plan.returns.tree.node_data() is not None:
-            return list(_paths(tree, "returned"))
-        trees = plan.layout.in_tree.children()
+        plan = self._plan
+        values = _paths(plan.returns.tree, "returned")
+        if not plan.returns.per_input:
+            return list(values)
+        trees, tree = plan.layout.in_tree.children(), gradient_tree(plan.layout)
         if plan.layout.given == 1 and trees[0].node_data() is None:
-            return ["bare(returned)"]
-        return list(_paths(tree, "returned", plan.layout.given if len(trees) > 1 else None))
+            return [f"bare({value})" for value in values]
+        fewest = plan.layout.given if len(trees) > 1 else None
+        return [path for value in values for path in _paths(tree, value, fewest)]
 
     def _store(self, name: str, value: str, summed: bool) -> None:
         if self._plan.convention.zero_copy and not summed:

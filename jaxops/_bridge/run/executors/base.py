@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jaxops._bridge.plan import Plan
+from jaxops._bridge.run import interrupts
 from jaxops._bridge.run.kernel import Kernel
 from jaxops._bridge.run.locks import Locks, enclosing
+from jaxops._bridge.run.saved import latest
 from jaxops._bridge.statics import Statics
 
 logger = logging.getLogger("jaxops")
@@ -28,7 +30,7 @@ class Executor:
     def __init__(self, plan: Plan, pool: Any, locks: Locks | None) -> None:
         self.plan, self.pool, self.outer = plan, pool, enclosing.value
         self._lock: Any = contextlib.nullcontext()
-        self._held = () if pool is None else (id(pool),)
+        self._held: tuple[int, ...] = (id(pool),)
         if locks is not None:
             identity, self._lock = locks.inside(self.outer)
             self._held = (identity, *self._held)
@@ -37,6 +39,7 @@ class Executor:
         """`fn`, which runs a whole batch, under the op's lock and on its thread."""
         lock, inner = self._lock, (*self.outer, *self._held)
         name, kind = self.plan.name, self.plan.rule.kind
+        could_overwrite = not self.plan.reads_ctx
         is_logging, debug = logger.isEnabledFor, logging.DEBUG
 
         def guarded(*args: Any) -> Any:
@@ -44,6 +47,8 @@ class Executor:
                 if is_logging(debug):
                     thread = threading.current_thread().name
                     logger.debug("%s: %s pass on thread %s", name, kind, thread)
+                if could_overwrite:
+                    latest.run = object()
                 return fn(*args)
 
         return guarded
@@ -53,7 +58,10 @@ class Executor:
         step = kernel.step
 
         def in_order(statics: Statics, rows: Rows, count: int, done: Any) -> None:
+            stop = interrupts.current
             for row in rows:  # Not `map`, which would take user code's StopIteration for its end.
+                if stop:
+                    interrupts.check(stop)
                 done(step(statics, *row))
 
         return in_order

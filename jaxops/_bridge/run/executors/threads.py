@@ -6,8 +6,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
+import jax
 import numpy as np
 
+from jaxops._bridge.run import interrupts
 from jaxops._bridge.run.executors.base import Executor, Mapper, Rows
 from jaxops._bridge.run.kernel import Kernel
 from jaxops._bridge.statics import Statics
@@ -25,9 +27,27 @@ class OnPool(Executor):
         def on_pool(*args: Any) -> Any:
             if self._would_wait_for_itself():
                 return guarded(*args)
-            return self.pool.submit(guarded, *args).result()
+            future = self._submit(guarded, *args)
+            try:
+                return future.result()
+            except KeyboardInterrupt:
+                interrupts.stop_batches(after=0)
+                raise
+            finally:  # Nothing may still be using the program's buffers.
+                if not (future.done() or future.cancel()):
+                    wait([future])
 
         return on_pool
+
+    def _submit(self, fn: Callable[..., Any], *args: Any) -> Future[Any]:
+        """A worker holds its task a moment after it ends, so the arrays go in a box."""
+        device = jax.config.jax_default_device  # type: ignore[attr-defined]
+
+        def task(box: list[Any]) -> Any:
+            with jax.default_device(device):
+                return fn(*box.pop())
+
+        return self.pool.submit(task, [args])
 
     def _would_wait_for_itself(self) -> bool:
         pool = self.pool
@@ -60,18 +80,16 @@ class SideBySide(OnPool):
         results = self.plan.results
         sums = [i - len(results) for i, y in enumerate(results) if any(y.summed)]
 
-        def task(statics: Statics, box: list[Any]) -> Any:
-            """A worker holds its task a moment after it ends, so the arrays come in a box."""
-            row = box.pop()
-            return step(statics, *row)
-
         def side_by_side(statics: Statics, rows: Rows, count: int, done: Any) -> None:
             if self._would_wait_for_itself():
                 return in_order(statics, rows, count, done)
             pending: collections.deque[tuple[Future[Any], list[Any]]] = collections.deque()
 
+            stop = interrupts.current
+
             def finish_oldest() -> None:
                 """Sums are added here, in order, for the same bits each run."""
+                interrupts.check(stop)
                 future, terms = pending[0]
                 done(future.result())
                 pending.popleft()
@@ -83,7 +101,7 @@ class SideBySide(OnPool):
                     terms = [(row[i], np.zeros_like(row[i])) for i in sums]
                     for i, (_, term) in zip(sums, terms, strict=True):
                         row[i] = term
-                    pending.append((self.pool.submit(task, statics, [row]), terms))
+                    pending.append((self._submit(step, statics, *row), terms))
                     if len(pending) == _WINDOW:
                         finish_oldest()
                 while pending:

@@ -1,14 +1,16 @@
 """What a way of differentiating is, and the call that it differentiates."""
 
 import functools
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
-from jaxops._bridge.plan import Plan, Rule, Slot
+from jaxops._bridge.plan import FAILED, HANDLE, TAG, Plan, Rule, Slot
 from jaxops._bridge.statics import Statics
 from jaxops._bridge.trace import planning, sharding
 from jaxops._bridge.trace.primitive import call_host
@@ -32,8 +34,9 @@ class Site:
         self.outputs = sharding.result_types(self.forward, self.inputs)
         self.input_types = [self.inputs[i].to_tangent_aval() for i in wanted]
         self.output_types = [self.outputs[i].to_tangent_aval() for i in self.layout.smooth]
-        self.bookkeeping: tuple[Slot, ...] = ()
-        """What forward leaves for the rules beside its inputs and outputs."""
+        # The same in every process and trace, since residuals may move between those.
+        self.tag = zlib.crc32(repr((op.name, self.layout.inputs, wanted)).encode()) >> 1 | 1
+        self.tag_array = np.full((*[1] * len(plan.looped), 1), self.tag, np.uint32)
         self._completed = functools.cache(planning.taking)
 
     @functools.cached_property
@@ -44,8 +47,18 @@ class Site:
 
     def call(self, plan: Plan, values: Values, statics: Statics) -> Arrays:
         """Run `plan` on the host. Even a rule that reads no `ctx` takes the handle, to free it."""
-        plan = self._completed(plan, tuple(s for s in self.bookkeeping if s in values))
+        slots = [slot for slot in (HANDLE, FAILED) if slot in values]
+        if self.may_be_replaced(values):
+            slots.append(TAG)
+        plan = self._completed(plan, tuple(slots), self.tag)
         return call_host(self.op, plan, statics, [values[x.slot] for x in plan.operands])
+
+    def may_be_replaced(self, values: Values) -> bool:
+        """Whether the residuals could be zeros, or another branch's, for all that is known now."""
+        tag = values.get(TAG)
+        if tag is None or isinstance(tag, jax.core.Tracer):
+            return tag is not None
+        return np.asarray(tag).tobytes() != self.tag_array.tobytes()
 
     def with_tangents(self, values: Values, tangents: Arrays) -> Values:
         """`values` and a seed for each input: its tangent, or else zeros."""

@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.interpreters import ad
 
-from jaxops._bridge.plan import Plan
+from jaxops._bridge.plan import TAG, Plan
 from jaxops._bridge.run.arguments import invoker
 from jaxops._bridge.run.results import reader
 from jaxops._bridge.statics import Statics
@@ -48,7 +50,17 @@ class InJax(Derivative):
         def one(values: Values, vectors: Arrays) -> Arrays:
             return list(product(values, statics, vectors))
 
-        return self.mapped(one, dict(values), list(vectors))
+        residuals = {slot: x for slot, x in values.items() if slot != TAG}
+        if not self.site.may_be_replaced(values):
+            return self.mapped(one, residuals, list(vectors))
+        # The rule may call ops, which must not run on residuals that no forward call made.
+        is_genuine = jnp.all(values[TAG] == self.site.tag)
+        has_any, others = _genuine_element(is_genuine, lax.stop_gradient(residuals))
+        residuals = jax.tree.map(functools.partial(jnp.where, is_genuine), residuals, others)
+        run = functools.partial(self.mapped, one)
+        types = jax.make_jaxpr(run)(residuals, list(vectors)).out_avals
+        zeros = lambda *_: list(map(ad.zeros_like_aval, types))  # noqa: E731
+        return lax.cond(has_any, run, zeros, residuals, list(vectors))
 
     def mapped(self, fn: Callable[..., Any], *trees: Any) -> Any:
         """`fn`, which returns a list, over the site's batch axes."""
@@ -57,6 +69,29 @@ class InJax(Derivative):
             lambda *xs: fn(*tree.unflatten(xs)), len(self.site.forward.looped), *arrays
         )
         return vary_alike(results, like=arrays)
+
+
+@jax.custom_batching.custom_vmap
+def _genuine_element(is_genuine: jax.Array, residuals: Any) -> tuple[jax.Array, Any]:
+    """Its arguments or, under a `vmap` that would run both sides of a `cond`, a genuine element's."""
+    return is_genuine, residuals
+
+
+@_genuine_element.def_vmap
+def _(size: int, batched: Any, is_genuine: jax.Array, residuals: Any) -> Any:
+    if not batched[0] or not size:
+        return _genuine_element(is_genuine, residuals), tuple(batched)
+
+    def first(x: jax.Array, is_batched: bool) -> jax.Array:
+        if not is_batched:
+            return x
+        is_first = jnp.arange(size) == jnp.argmax(
+            is_genuine
+        )  # A mesh can split this, not a gather.
+        return jnp.sum(x, 0, x.dtype, where=jnp.expand_dims(is_first, range(1, x.ndim)))
+
+    results = _genuine_element(is_genuine.any(), jax.tree.map(first, residuals, batched[1]))
+    return results, jax.tree.map(lambda _: False, results)
 
 
 def run_traced(plan: Plan, values: Values, statics: Statics) -> Sequence[Any]:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,8 +15,11 @@ from jaxops._bridge.statics import Statics
 from jaxops._bridge.trace import planning
 from jaxops._bridge.trace.derivatives.base import Values, read_by
 from jaxops._bridge.trace.derivatives.in_jax import InJax, as_real_vector
-from jaxops._bridge.trace.primitive import call_host
 from jaxops._core.linear import Arrays
+
+
+def _with_axis(x: Any, axis: int) -> Any:
+    return (np if isinstance(x, np.ndarray) else jnp).expand_dims(x, axis)
 
 
 class Numeric(InJax):
@@ -48,11 +51,10 @@ class Numeric(InJax):
 
     def prepare(self, values: Values, statics: Statics) -> Values:
         site, rank = self.site, len(self.site.forward.looped)
-        specs = [site.layout.inputs[i] for i in site.wanted]
-        count = sum(math.prod(x.shape) * (1 + (x.dtype.kind == "c")) for x in specs)
-        operands = [jnp.expand_dims(values[slot], rank) for slot in self.needs]
-        operands.append(np.arange(count, dtype=np.int32).reshape(*[1] * rank, count))
-        columns = call_host(site.op, self._plan, statics, operands)
+        count = sum(differences.real_count(site.layout.inputs[i]) for i in site.wanted)
+        operands = {slot: _with_axis(x, rank) for slot, x in values.items()}
+        operands[differences.COLUMN] = np.arange(count, dtype=np.int32).reshape(*[1] * rank, count)
+        columns = site.call(self._plan, operands, statics)
         return {Slot("columns", i): x for i, x in enumerate(columns)}
 
     def push_one(self, values: Values, statics: Statics, tangents: Arrays) -> Arrays:
