@@ -12,6 +12,7 @@ from jaxops._extension import adapter_op, naming, one_key
 from jaxops.mxnet import _passes
 from jaxops.mxnet._plan import ArrayType, Plan, make_plan
 from jaxops.mxnet._scope import current
+from jaxops.mxnet._surface import explain_removed_name
 from jaxops.mxnet.ndarray._array import NDArray
 from jaxops.mxnet.operator import CustomOpProp, _registered
 
@@ -59,6 +60,9 @@ def Custom(
     except (TypeError, ValueError):
         with naming(op_type):
             raise
+    except AttributeError as error:
+        explain_removed_name(error)
+        raise
 
     if on_host:
         seed = None if key is None else np.asarray(key)

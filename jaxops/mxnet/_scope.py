@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from jaxops._extension import seeding
+from jaxops.mxnet._surface import explain_removed_name
 
 T = TypeVar("T")
 
@@ -45,5 +46,8 @@ def run_pass(body: Callable[[], T], is_train: bool, key: np.ndarray | None, stre
                 f"the operator used np.random, but the call has no key. {KEY_REMEDY}"
             )
         return result
+    except AttributeError as error:
+        explain_removed_name(error)
+        raise
     finally:
         current.scope = outer

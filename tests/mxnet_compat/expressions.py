@@ -218,6 +218,7 @@ nd.linalg.gemm2(a, b, transpose_b=True, alpha=2.0)
 nd.linalg.gemm2(t, t, False, True)
 nd.linalg.gemm(a, b, nd.ones((3, 3)), transpose_a=True, alpha=0.5, beta=3.0)
 nd.linalg_gemm2(a, b.T)
+nd.linalg_gemm(a, b.T, nd.ones((2, 2)))
 x = nd.random.uniform(); x.shape, x.dtype is np.float32
 x = nd.random.uniform(2, 3, shape=(50,), dtype="float64"); (x >= 2) * (x <= 3) + 0 * x[0]
 nd.random.uniform(low=1, high=1, out=a); a
@@ -243,7 +244,105 @@ nd.LeakyReLU(t, gamma=v, act_type="prelu")
 nd.LeakyReLU(a, v[0], act_type="prelu")
 nd.LeakyReLU(v - 1, v, act_type="prelu")
 nd.LeakyReLU(a, b, act_type="prelu")
+a.astype("float32").reshape(1, 1, 2, 3).pad("edge", (0, 0, 0, 0, 1, 0, 0, 1))
+a % 0, i % 0, -7 % b
+nd.power(2, a), nd.greater(2, 1), nd.lesser(0.5, a), nd.modulo(7, 4), nd.logical_and(a, 0)
+nd.degrees(e), e.radians()
+nd.add_n(a, b, a), nd.ElementWiseSum(i, i)
+nd.hard_sigmoid(a * 2), nd.hard_sigmoid(a, alpha=0.5, beta=0.1)
+nd.smooth_l1(a), nd.smooth_l1(a, scalar=2), nd.smooth_l1(data=d, scalar=0.7), nd.smooth_l1(h, 3)
+nd.Cast(a, "int32"), nd.amp_cast(a, dtype="float16")
+nd.eye(2), nd.eye(2, 3, 1, dtype="int32")
+nd.linspace(0, 1, 3), nd.linspace(0, 1, 4, endpoint=False)
+nd.sum(a, axis="1", keepdims="False"), nd.max(t, axis="(0, 2)", keepdims="true")
+nd.topk(a, k="2", is_ascend="False"), nd.smooth_l1(a, scalar="2.0")
+nd.nansum(nd.log(a), axis=0), nd.log(a).nanprod(axis=1), nd.log(a).nansum()
+nd.norm(t, axis=(1, 2)), nd.norm(a, axis=()), nd.norm(a, 2, 1, "float32", True)
+nd.norm(h * 200), nd.ones((3000, 2), dtype="float16").sum(axis=0)
+nd.moments(a, (0, 1)), nd.moments(t, axes=(0, 2), keepdims=True), nd.moments(a, axes=1)
+nd.cumsum(a), nd.cumsum(i, axis=1), nd.cumsum(i, 0, "float64")
+nd.softmin(a), a.softmin(axis=0, temperature=2)
+nd.SoftmaxActivation(a), nd.SoftmaxActivation(t), nd.SoftmaxActivation(t, mode="channel")
+nd.Softmax(a, k)
+nd.softmax_cross_entropy(a, k), nd.softmax_cross_entropy(a * 100, k)
+nd.argmax_channel(a), t.argmax_channel()
+nd.sort(a), a.sort(axis=0, is_ascend=False), nd.sort(i, is_ascend=0)
+nd.sort(a, axis=None)
+nd.argsort(a), t.argsort(axis=1, is_ascend=False), nd.argsort(i, dtype="int32"), nd.argsort(d)
+nd.argsort(a, axis=None)
+nd.argsort(a > 0), nd.argsort(a > 0, is_ascend=False)
+nd.argsort(nd.array([0, 200, 3], dtype="uint8"), is_ascend=False)
+nd.topk(a), nd.topk(v), a.topk(k=2, ret_typ="value"), nd.topk(i, axis=0, dtype="int32")
+nd.topk(t, axis=1, k=2, ret_typ="both", is_ascend=True)
+nd.topk(d, k=2, ret_typ="mask"), nd.topk(i, axis=0, ret_typ="mask")
+nd.topk(a, axis=None, k=3), nd.topk(a, axis=None, k=2, ret_typ="mask")
+nd.topk(a, k=0), nd.topk(a, k=-1, ret_typ="value")
+nd.topk(a, k=4)
+nd.topk(a, ret_typ="values")
+nd.topk(a, k=3, ret_typ="both", out=[b, a * 0]); b
+nd.slice(t, begin=(0, 1), end=(1, None)), t.slice((None, 2, 0), (None, 0, 4), (1, -1, 2))
+nd.slice(v, begin=1, end=3), nd.crop(a, begin=(0, -2), end=(2, 3), step=(None, 1))
+c = nd.slice(a, (0,), (1,)); c[:] = 9; a
+nd.slice_like(t, t[:1, :2, :3]), t.slice_like(a.T, axes=(1,)), nd.slice_like(a, a[:, :2], axes=-1)
+nd.slice_like(a, a.T)
+a.slice_assign(b[:, :2], (0, 1), (2, 3), (1, 1)) is a, a
+a.slice_assign_scalar(7, (0, 0), (1, 3), (None, 2)); a
+nd.split(a, 3), a.split(num_outputs=2, axis=0, squeeze_axis=True), nd.SliceChannel(t, 2, axis=-1)
+nd.split(a, 1), nd.split(v, 3, axis=0)
+nd.split(a, 2)
+nd.split(t, 2, axis=2, squeeze_axis=True)
+x, y = a.split(2, axis=0); x[:] = 9; a
+nd.split_v2(a, 2), t.split_v2((1, 3), axis=2), nd.split_v2(a, 3, 1, True)
+nd.take(a, k), a.take(v * 2, axis=1), nd.take(v, i, mode="wrap"), nd.take(v, nd.array([1.9]))
+nd.take(a, nd.array([2]), mode="raise")
+nd.pick(a, nd.array([-1, 4]), mode="wrap"), nd.choose_element_0index(a, k), a.pick(k, keepdims=1)
+nd.batch_take(a, k.astype("int32")), nd.batch_take(a, nd.array([-1, 5], dtype="int32"))
+nd.fill_element_0index(a, v[:2], k), a
+nd.gather_nd(t, nd.array([[1, 0], [2, -1]])), nd.gather_nd(a, nd.array([[1], [2]]))
+nd.scatter_nd(v[:2], nd.array([[1, 0], [2, 1]]), shape=(2, 3))
+nd.diag(v), nd.diag(v, k=-1), a.diag(1), nd.diag(t, axis1=1, axis2=2)
+nd.ravel_multi_index(nd.array([[1, 0], [2, 1]]), shape=(2, 3))
+nd.ravel_multi_index(nd.array([[4, 0], [2, 1]], dtype="int32"), shape=(-1, 3))
+nd.unravel_index(nd.array([5, 22]), shape=(2, 3, 4)), nd.unravel_index(abs(i[1]), shape=(-1, 3))
+nd.broadcast_axis(a[:1], axis=0, size=2), a[:1, :1].broadcast_axes(axis=(0, 1), size=(2, 3))
+nd.broadcast_axes(a, axis=0, size=4)
+nd.broadcast_like(a[:1], b), a[:, :1].broadcast_like(b), v.broadcast_like(a)
+nd.broadcast_like(a[:1], t, lhs_axes=(0,), rhs_axes=(-1,))
+nd.reshape_like(t, nd.ones((5, 6)), lhs_begin=0, lhs_end=2, rhs_begin=1).shape
+nd.flip(a, 1), t.flip(axis=(0, 2)), nd.reverse(a, axis=0)
+nd.moveaxis(t, 0, -1), nd.moveaxis(t, (0, 1), (2, 0)).shape
+nd.depth_to_space(nd.arange(48).reshape(1, 8, 2, 3), 2)
+nd.arange(48).reshape(1, 2, 4, 6).space_to_depth(block_size=2)
+nd.shape_array(t), t.size_array(), nd.size_array(a)
+nd.concatenate([a, b]), nd.concatenate([i, i], axis=1), nd.Concat(a, b, dim=0)
+nd.Flatten(t).shape, nd.Reshape(t, shape=(0, -1)).shape, nd.SwapAxis(t, 0, 2).shape
+nd.sparse.elemwise_mul(a, b), nd.sparse.add(a, v), nd.sparse.dot(a, b.T), nd.sparse.sum(a, axis=1)
 """.strip().splitlines()
+
+UNARY = """
+abs arccos arccosh arcsin arcsinh arctan arctanh cbrt ceil cos cosh erf erfinv exp expm1 fix
+floor gamma gammaln identity BlockGrad make_loss stop_gradient log log10 log1p log2 logical_not
+negative rcbrt reciprocal relu rint round rsqrt sigmoid sign sin sinh softsign sqrt square
+tan tanh trunc
+"""
+WITH_NUMBERS = """
+add subtract multiply divide true_divide modulo power maximum minimum equal not_equal greater
+greater_equal lesser lesser_equal logical_and logical_or logical_xor
+"""
+BROADCAST = """
+add plus sub minus mul div mod power maximum minimum hypot equal not_equal greater greater_equal
+lesser lesser_equal logical_and logical_or logical_xor
+"""
+FAMILIES = {
+    "nd.{0}(e), nd.{0}(d[0])": UNARY,
+    "nd.{0}(e, e[::-1]), nd.{0}(a, 1), nd.{0}(2, abs(i))": WITH_NUMBERS,
+    "nd.broadcast_{0}(e[4:8].reshape(4, 1), e[3:7]), nd.broadcast_{0}(i, abs(i[1]))": BROADCAST,
+    "nd.elemwise_{0}(a, b)": "add sub mul div",
+    "nd.{0}(a), nd.{0}(t, 1, True, True), nd.{0}(i, axis=-1)": (
+        "sum sum_axis nansum prod nanprod mean max max_axis min min_axis"
+    ),
+}
+LINES += [line.format(name) for line, names in FAMILIES.items() for name in names.split()]
 
 
 def evaluate(line, mx):
@@ -257,6 +356,7 @@ def evaluate(line, mx):
         "a": nd.array(a),
         "b": nd.array([[1.5, 0.2, 2.5], [0.7, 3.0, 1.1]]),
         "d": nd.array(a, dtype="float64"),
+        "e": nd.array([np.nan, -np.inf, -2.5, -1, -0.5, 0, 0.3, 1, 1.5, 2.5, 7.7, np.inf]),
         "h": nd.array(a, dtype="float16"),
         "i": nd.array([[1, 2, 3], [-5, 7, 2]], dtype="int32"),
         "k": nd.array([1, 0]),

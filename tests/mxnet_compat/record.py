@@ -4,6 +4,7 @@ With `mxnet==1.9.1` and `numpy==1.23.5` installed, run `python tests/mxnet_compa
 """
 
 import importlib
+import inspect
 import json
 import pathlib
 
@@ -30,11 +31,17 @@ def record(call, seen):
     return {"results": [*forward, encode(gradients)], "seen": dict(seen)}
 
 
+def functions_of(owner):
+    return [name for name, _ in inspect.getmembers(owner, inspect.isfunction) if name[0] != "_"]
+
+
 def main():
     assert mx.__version__ == "1.9.1"
     classes = importlib.import_module("classes")  # After mxnet, which it then uses.
     records = {name: record(call, classes.seen) for name, call in CALLS.items()}
     records.update({line: evaluate(line, mx) for line in LINES})
+    owners = {"nd": mx.nd, "NDArray": mx.nd.NDArray, "sparse": mx.nd.sparse}
+    records["names"] = {name: functions_of(owner) for name, owner in owners.items()}
     rows = [f"{json.dumps(k)}:{json.dumps(v, separators=(',', ':'))}" for k, v in records.items()]
     pathlib.Path(__file__).with_name("recorded.json").write_text("{\n" + ",\n".join(rows) + "\n}\n")
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from mxnet_compat.declare import ONE_STATE, declare, output
+from mxnet_compat.declare import ONE_STATE, declare, gradient, output
 from support import assert_fails, normal
 
 import jaxops.mxnet as mx
@@ -52,14 +52,20 @@ def test_a_bad_call_fails_while_tracing(methods, keywords, match):
         ("nd.Convolution", r"`mx.nd.Convolution` is outside .* Compute it in NumPy"),
         ("nd.linalg.potrf", "`mx.nd.linalg.potrf` is outside"),
         ("nd.random.poisson", "`mx.nd.random.poisson` is outside"),
-        ("x.topk", "`NDArray.topk` is outside"),
+        ("x.as_np_ndarray", "`NDArray.as_np_ndarray` is outside"),
+        ("x.topk(k=4)", "Pass at most 3"),
+        ("x.topk(ret_typ='values')", "Choose from: both, indices, mask, value"),
+        ("nd.arange(300).argsort(dtype='uint8')", "uint8 cannot hold every index"),
+        ("x.slice_like(x.T)", "Pass the larger array first"),
+        ("x.pick(x[:, 0], mode='raise')", "Choose from: clip, wrap"),
+        ("nd.SoftmaxActivation(x, 'rows')", "Choose from: channel, instance"),
         ("nd.softmax(x, use_length=True)", "use_length.*\n.*outside"),
         ("mx.autograd.record", "jax.grad"),
         ("mx.random.seed", "Pass key="),
         ("mx.gluon", "Build the model in JAX"),
         ("mx.operator.NumpyOp", "is outside"),
         ("mx.rtc", "CUDA kernels are out of scope"),
-        ("nd.sparse", "Sparse storage is out of scope"),
+        ("nd.sparse.csr_matrix", "Sparse storage is out of scope"),
         ("x.tostype('csr')", "Sparse storage is out of scope"),
         ("nd.zeros(2, stype='csr')", "Sparse storage is out of scope"),
         ("nd.exp(jnp.ones(2))", "Use jax.numpy"),
@@ -85,9 +91,24 @@ def test_a_mistake_names_its_remedy(code, match):
 
 
 def test_an_error_in_a_pass_names_the_op_and_the_pass(run):
-    op = declare(output(lambda x: nd.topk(x)))
-    assert_fails(run(op), X, match=r"(?s)`mx.nd.topk` is outside.*custom op 'op', forward pass")
+    op = declare(output(lambda x: nd.LRN(x)))
+    assert_fails(run(op), X, match=r"(?s)`mx.nd.LRN` is outside.*custom op 'op', forward pass")
     assert not mx.autograd.is_training()
+
+
+@pytest.mark.parametrize(("name", "instead"), [("int", "int"), ("product", "np.prod")])
+def test_a_name_that_numpy_removed_gets_its_replacement(name, instead, run):
+    def old_code(*_):
+        return getattr(np, name)
+
+    for methods in (
+        {"forward": old_code},
+        {"backward": gradient(old_code)},
+        {"infer_type": old_code},
+        {"__init__": old_code},
+    ):
+        step = jax.value_and_grad(lambda x, methods=methods: declare(**methods)(x).sum())
+        assert_fails(run(step), X, match=f"uses `np.{name}`.* Write `{instead}` in its place")
 
 
 def test_create_operator_must_return_an_operator():
@@ -95,5 +116,5 @@ def test_create_operator_must_return_an_operator():
 
 
 def test_every_public_name_has_a_docstring():
-    modules = [mx, nd, nd.linalg, nd.random, mx.operator, mx.autograd]
+    modules = [mx, nd, nd.linalg, nd.random, nd.sparse, mx.operator, mx.autograd]
     assert [n for m in modules for n in m.__all__ if not getattr(m, n).__doc__] == []

@@ -3,6 +3,7 @@
 import importlib
 import json
 import pathlib
+import re
 
 import jax
 import numpy as np
@@ -72,3 +73,38 @@ def test_an_expression_gives_what_it_gave_in_mxnet(line):
 
     mx.nd.Custom(np.float32([0]), op_type="evaluate", is_train=False, key=np.uint32([0, 1]))
     assert_matches(values[0], RECORDED[line])
+
+
+# All of MXNet's functions and methods but these are supported.
+OUT_OF_SCOPE = {
+    "layers": r"BatchNorm.*|.*(Convolution|Deconvolution|Pooling|Norm|RegressionOutput).*|RNN|LRN"
+    r"|BilinearSampler|CTCLoss|ctc_loss|Correlation|Crop|Dropout|Embedding|FullyConnected|MakeLoss"
+    r"|GridGenerator|IdentityAttachKLSparseReg|SVMOutput|Sequence.*|SpatialTransformer|UpSampling"
+    r"|col2im|im2col",
+    "optimisers": r".*_update.*|multi_.*|all_finite|amp_multicast|reset_arrays",
+    "random numbers": r"random_.*|sample_.*|normal|uniform|shuffle",
+    "linear algebra": r"linalg_(?!gemm).*|khatri_rao",
+    "autograd": r"attach_grad|backward",
+    "storage": r"cast_storage|tostype|load.*|save|imdecode|.*dlpack.*|from_numpy|as_n._ndarray",
+    "others": r"histogram|onehot_encode|waitall|get_.*|indexing_key_expand_implicit_axes",
+}
+
+
+@pytest.mark.parametrize(("name", "owner"), [("nd", mx.nd), ("NDArray", mx.nd.NDArray)])
+def test_the_families_are_whole(name, owner):
+    names = RECORDED["names"][name]
+    left_out = [n for n in names if re.fullmatch("|".join(OUT_OF_SCOPE.values()), n)]
+    assert [n for n in names if not hasattr(owner, n)] == left_out
+
+
+def test_sparse_has_the_functions_that_take_dense_arrays():
+    shared = set(RECORDED["names"]["sparse"]) & set(mx.nd.__all__) - {"array", "empty", "zeros"}
+    assert set(mx.nd.sparse.__all__) == shared
+    assert all(getattr(mx.nd.sparse, name) is getattr(mx.nd, name) for name in shared)
+
+
+def test_every_function_is_one_of_mxnets_and_has_a_recorded_result():
+    functions = set(mx.nd.__all__) - {"NDArray", "linalg", "random", "sparse"}
+    assert functions <= set(RECORDED["names"]["nd"])
+    code = " ".join(line for line in LINES if RECORDED[line] != "error")
+    assert functions - set(re.findall(r"\.(\w+)\(", code)) == {"Custom"}

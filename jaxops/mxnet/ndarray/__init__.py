@@ -1,172 +1,23 @@
 """`mx.nd`: `Custom`, and the functions of NDArrays that operator classes use, on NumPy."""
 
+# ruff: noqa: F401, F403
 from jaxops.mxnet._custom import Custom
-from jaxops.mxnet._surface import missing_from
-from jaxops.mxnet.ndarray import linalg, random
+from jaxops.mxnet._surface import defined_in, missing_from
+from jaxops.mxnet.ndarray import linalg, random, sparse
 from jaxops.mxnet.ndarray._array import NDArray
-from jaxops.mxnet.ndarray._creation import (
-    arange,
-    array,
-    full,
-    one_hot,
-    ones,
-    ones_like,
-    zeros,
-    zeros_like,
-)
-from jaxops.mxnet.ndarray._elementwise import (
-    abs,
-    add,
-    cast,
-    ceil,
-    clip,
-    cos,
-    divide,
-    exp,
-    expm1,
-    floor,
-    log,
-    log1p,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    power,
-    reciprocal,
-    relu,
-    round,
-    rsqrt,
-    sigmoid,
-    sign,
-    sin,
-    sqrt,
-    square,
-    subtract,
-    tanh,
-    where,
-)
-from jaxops.mxnet.ndarray._layers import Activation, LeakyReLU, pad
+from jaxops.mxnet.ndarray._creation import *
+from jaxops.mxnet.ndarray._elementwise import *
+from jaxops.mxnet.ndarray._indexing import *
+from jaxops.mxnet.ndarray._layers import *
+from jaxops.mxnet.ndarray._ordering import *
 from jaxops.mxnet.ndarray._products import batch_dot, dot
-from jaxops.mxnet.ndarray._reductions import (
-    SoftmaxOutput,
-    argmax,
-    argmin,
-    log_softmax,
-    max,
-    mean,
-    min,
-    norm,
-    pick,
-    prod,
-    softmax,
-    sum,
-)
-from jaxops.mxnet.ndarray._shapes import (
-    broadcast_to,
-    concat,
-    expand_dims,
-    flatten,
-    repeat,
-    reshape,
-    reshape_like,
-    slice_axis,
-    squeeze,
-    stack,
-    swapaxes,
-    tile,
-    transpose,
-)
+from jaxops.mxnet.ndarray._reductions import *
+from jaxops.mxnet.ndarray._shapes import *
 
-# MXNet's other names for the same functions.
-Pad = pad
-broadcast_add = add
-broadcast_div = divide
-broadcast_mul = multiply
-broadcast_sub = subtract
-empty = zeros
 linalg_gemm = linalg.gemm
 linalg_gemm2 = linalg.gemm2
 
-__all__ = [
-    "Activation",
-    "Custom",
-    "LeakyReLU",
-    "NDArray",
-    "Pad",
-    "SoftmaxOutput",
-    "abs",
-    "add",
-    "arange",
-    "argmax",
-    "argmin",
-    "array",
-    "batch_dot",
-    "broadcast_add",
-    "broadcast_div",
-    "broadcast_mul",
-    "broadcast_sub",
-    "broadcast_to",
-    "cast",
-    "ceil",
-    "clip",
-    "concat",
-    "cos",
-    "divide",
-    "dot",
-    "empty",
-    "exp",
-    "expand_dims",
-    "expm1",
-    "flatten",
-    "floor",
-    "full",
-    "linalg",
-    "linalg_gemm",
-    "linalg_gemm2",
-    "log",
-    "log1p",
-    "log_softmax",
-    "max",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "multiply",
-    "negative",
-    "norm",
-    "one_hot",
-    "ones",
-    "ones_like",
-    "pad",
-    "pick",
-    "power",
-    "prod",
-    "random",
-    "reciprocal",
-    "relu",
-    "repeat",
-    "reshape",
-    "reshape_like",
-    "round",
-    "rsqrt",
-    "sigmoid",
-    "sign",
-    "sin",
-    "slice_axis",
-    "softmax",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "subtract",
-    "sum",
-    "swapaxes",
-    "tanh",
-    "tile",
-    "transpose",
-    "where",
-    "zeros",
-    "zeros_like",
-]
+__all__ = ["Custom", "linalg", "random", "sparse"]
+__all__ += defined_in(globals())
 
 __getattr__ = missing_from("mx.nd")

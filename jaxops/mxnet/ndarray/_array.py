@@ -1,5 +1,6 @@
 """`NDArray`: a NumPy array with MXNet's rules for indexing and arithmetic."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,6 +28,17 @@ def combine(fn: Arithmetic, lhs: Any, rhs: Any) -> "NDArray":
         dtype = np.promote_types(lhs._data.dtype, rhs._data.dtype)
         result = fn(lhs._data, rhs._data)
     return NDArray(np.asarray(result, dtype))
+
+
+def remainder(lhs: Any, rhs: Any) -> np.ndarray:
+    """Python's `%`, except that MXNet's is 0 for a divisor of 0."""
+    return np.where(rhs == 0, 0, np.mod(lhs, rhs))
+
+
+def slices(begin: Any, end: Any, step: Any) -> tuple[slice, ...]:
+    """An index, from MXNet's three tuples. A number stands for a tuple of one."""
+    columns = (x if np.iterable(x) else [x] for x in (begin, end, step))
+    return tuple(itertools.starmap(slice, itertools.zip_longest(*columns)))
 
 
 def _operators(fn: Arithmetic) -> tuple[Any, Any, Any]:
@@ -143,6 +155,13 @@ class NDArray:
                 f"reshape's codes {tuple(codes)} ask for more axes than {self.shape} has."
             ) from None
 
+    def slice_assign(self, rhs: Any, begin: Any, end: Any, step: Any) -> "NDArray":
+        """Write `rhs` to the part that `slice` would read, and return the array."""
+        self[slices(begin, end, step)] = rhs
+        return self
+
+    slice_assign_scalar = slice_assign
+
     def __getitem__(self, key: Any) -> "NDArray":
         key = self._index(key)
         part = self._data[key]
@@ -194,7 +213,7 @@ class NDArray:
     __sub__, __rsub__, __isub__ = _operators(np.subtract)
     __mul__, __rmul__, __imul__ = _operators(np.multiply)
     __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
-    __mod__, __rmod__, __imod__ = _operators(np.mod)
+    __mod__, __rmod__, __imod__ = _operators(remainder)
     __pow__, __rpow__ = _operators(np.power)[:2]
     __lt__, __gt__ = _operators(np.less)[:2]
     __le__, __ge__ = _operators(np.less_equal)[:2]

@@ -4,13 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxops.mxnet._surface import DENSE_ONLY
+from jaxops.mxnet._surface import DENSE_ONLY, defined_in
 from jaxops.mxnet.ndarray._array import NDArray
-from jaxops.mxnet.ndarray._function import function, method
-
-
-def or_float32(dtype: Any) -> Any:
-    return np.float32 if dtype is None else dtype
+from jaxops.mxnet.ndarray._function import function, method, or_float32
 
 
 def array(source_array: Any, ctx: Any = None, dtype: Any = None) -> NDArray:
@@ -68,6 +64,20 @@ def arange(
     return np.arange(start, stop, step).repeat(repeat).astype(or_float32(dtype))
 
 
+@function
+def linspace(
+    start: float, stop: float, num: int, endpoint: bool = True, ctx: Any = None, dtype: Any = None
+) -> np.ndarray:
+    """`num` evenly spaced numbers."""
+    return np.linspace(start, stop, num, endpoint).astype(or_float32(dtype))
+
+
+@function
+def eye(N: int, M: int = 0, k: int = 0, ctx: Any = None, dtype: Any = None) -> np.ndarray:
+    """A matrix with ones on the `k`th diagonal. It is square unless `M` is given."""
+    return np.eye(N, M or N, k, or_float32(dtype))
+
+
 @method
 def one_hot(
     indices: np.ndarray, depth: int, on_value: float = 1, off_value: float = 0, dtype: Any = None
@@ -75,3 +85,8 @@ def one_hot(
     """A new last axis with `on_value` at each index. An index out of range marks nothing."""
     is_on = indices.astype(np.intp)[..., None] == np.arange(depth)
     return np.where(is_on, on_value, off_value).astype(or_float32(dtype))
+
+
+empty = zeros
+
+__all__ = defined_in(globals())

@@ -1,5 +1,6 @@
 """Making a function of `mx.nd` from one that takes and returns NumPy arrays."""
 
+import ast
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,8 @@ import numpy as np
 
 from jaxops.mxnet.ndarray._array import NDArray
 
-Function = Callable[..., NDArray]
+Function = Callable[..., Any]
+"""Returns an NDArray, or a list of several."""
 
 
 def function(fn: Callable[..., Any]) -> Function:
@@ -17,13 +19,16 @@ def function(fn: Callable[..., Any]) -> Function:
     quiet = np.errstate(all="ignore")(fn)
 
     @functools.wraps(fn)
-    def on_ndarrays(*args: Any, out: NDArray | None = None, name: Any = None, **kwargs: Any) -> Any:
+    def on_ndarrays(*args: Any, out: Any = None, name: Any = None, **kwargs: Any) -> Any:
         try:
             result = quiet(*map(_unwrap, args), **{k: _unwrap(v) for k, v in kwargs.items()})
         except TypeError as error:
             if "unexpected keyword" in str(error):
                 error.add_note("It is outside the part of MXNet that jaxops.mxnet supports.")
             raise
+        if isinstance(result, list):
+            outs = [None] * len(result) if out is None else out
+            return [deliver(*pair) for pair in zip(result, outs, strict=True)]
         return deliver(result, out)
 
     return on_ndarrays
@@ -44,6 +49,10 @@ def deliver(result: Any, out: NDArray | None) -> NDArray:
     return out
 
 
+def or_float32(dtype: Any) -> Any:
+    return np.float32 if dtype is None else dtype
+
+
 def _unwrap(value: Any) -> Any:
     if isinstance(value, NDArray):
         return value._data
@@ -52,4 +61,13 @@ def _unwrap(value: Any) -> Any:
             "this function of mx.nd is for the NDArrays inside an operator class, but got a JAX "
             "array. Use jax.numpy; only Custom, pad, Activation and LeakyReLU take JAX arrays."
         )
-    return value
+    return _parse(value) if isinstance(value, str) else value
+
+
+@functools.lru_cache(256)
+def _parse(option: str) -> Any:
+    """MXNet reads every option from text, so a class may pass on the strings that it was given."""
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(option, option))
+    except (ValueError, SyntaxError):
+        return option

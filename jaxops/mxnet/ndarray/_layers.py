@@ -1,13 +1,14 @@
 """MXNet's names and defaults for jaxops' operators. They take JAX arrays as well as NDArrays."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 import jaxops
+from jaxops.mxnet._surface import check_choice, defined_in
 from jaxops.mxnet.ndarray._array import NDArray
 from jaxops.mxnet.ndarray._function import deliver
 
@@ -34,7 +35,7 @@ def pad(
 
     `pad_width` is flat: before and after axis 0, before and after axis 1, and so on.
     """
-    _check_choice("pad", "mode", mode, ("constant", "edge", "reflect"))
+    check_choice("pad", "mode", mode, ("constant", "edge", "reflect"))
     rank = data.ndim if isinstance(data, NDArray) else np.ndim(data)
     if np.shape(pad_width) != (2 * rank,):
         raise ValueError(
@@ -50,7 +51,7 @@ def Activation(
     data: Any, act_type: str, out: NDArray | None = None, name: str | None = None
 ) -> Any:
     """One of `relu`, `sigmoid`, `tanh`, `softrelu`, `softsign`, `log_sigmoid` and `mish`."""
-    _check_choice("Activation", "act_type", act_type, _ACTIVATIONS)
+    check_choice("Activation", "act_type", act_type, _ACTIVATIONS)
     return _apply(_ACTIVATIONS[act_type], data, out=out)
 
 
@@ -68,7 +69,7 @@ def LeakyReLU(
 
     The bounds belong to `rrelu`, which is random and is not supported.
     """
-    _check_choice("LeakyReLU", "act_type", act_type, ("elu", "gelu", "leaky", "prelu", "selu"))
+    check_choice("LeakyReLU", "act_type", act_type, ("elu", "gelu", "leaky", "prelu", "selu"))
     if (gamma is None) == (act_type == "prelu"):
         raise TypeError(
             f"nd.LeakyReLU got act_type={act_type!r} {'without' if gamma is None else 'with'} "
@@ -89,14 +90,6 @@ def _prelu(x: Any, gamma: Any) -> jax.Array:
     return jaxops.prelu(x, gamma, axis=1 if np.ndim(x) > 1 else 0)
 
 
-def _check_choice(function: str, parameter: str, value: Any, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(
-            f"nd.{function} does not support {parameter}={value!r}. "
-            f"Choose from: {', '.join(choices)}."
-        )
-
-
 def _apply(op: Callable[..., Any], data: Any, *rest: Any, out: NDArray | None) -> Any:
     """`op` of the arguments, as the kind of array that `data` is."""
     others = [x._data if isinstance(x, NDArray) else x for x in rest]
@@ -108,3 +101,8 @@ def _apply(op: Callable[..., Any], data: Any, *rest: Any, out: NDArray | None) -
     host = jax.local_devices(backend="cpu")[0]
     with jax.enable_x64(True), jax.default_device(host), jax.ensure_compile_time_eval():
         return deliver(op(data._data, *others), out)
+
+
+Pad = NDArray.pad = pad  # type: ignore[attr-defined]
+
+__all__ = defined_in(globals())

@@ -8,8 +8,7 @@ import numpy as np
 from jaxops.mxnet._scope import KEY_REMEDY, current
 from jaxops.mxnet._surface import missing_from
 from jaxops.mxnet.ndarray._array import NDArray
-from jaxops.mxnet.ndarray._creation import or_float32
-from jaxops.mxnet.ndarray._function import deliver
+from jaxops.mxnet.ndarray._function import deliver, or_float32
 
 __all__ = ["normal", "randint", "uniform"]
 
