@@ -1,6 +1,7 @@
 """Reading the arguments of `pad`, in every form that `numpy.pad` takes."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ import numpy as np
 Widths = tuple[tuple[int, int], ...]
 
 MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+
+_ADDRESSABLE_BYTES = 2**57
 
 
 def _pairs(name: str, values: Any, ndim: int) -> Any:
@@ -41,7 +44,7 @@ def read_widths(pad_width: Any, shape: tuple[int, ...], mode: str) -> Widths:
         ) from None
     if not shape and not array.size:
         return ()
-    if array.dtype.kind not in "iu" and not _is_symbolic(array, mode):
+    if array.dtype.kind not in "iu" and not _are_integer_objects(array, mode):
         raise TypeError(f"pad: `pad_width` is {pad_width!r}. Pass integers.")
     rows = _pairs("pad_width", array, len(shape)).tolist()
     widths = tuple((row[0], row[-1]) for row in (rows if len(rows) != 1 else rows * len(shape)))
@@ -59,10 +62,23 @@ def read_widths(pad_width: Any, shape: tuple[int, ...], mode: str) -> Widths:
     return widths
 
 
-def _is_symbolic(widths: np.ndarray, mode: str) -> bool:
-    """Whether widths depend on a size that `jax.export` leaves open. Those cannot crop."""
-    flags = [jax.export.is_symbolic_dim(width) for width in widths.flat if type(width) is not int]
-    return mode == "constant" and bool(flags) and all(flags)
+def _are_integer_objects(widths: np.ndarray, mode: str) -> bool:
+    """Whether widths are integers past 64 bits, or sizes that `jax.export` leaves open."""
+    return widths.dtype == object and all(
+        type(width) is int or (mode == "constant" and jax.export.is_symbolic_dim(width))
+        for width in widths.flat
+    )
+
+
+def check_size(x: jax.Array, widths: Widths) -> None:
+    """Refuse a result that no machine could hold. XLA aborts the process if its size overflows."""
+    shape = tuple(size + sum(width) for size, width in zip(x.shape, widths, strict=True))
+    known = [size for size in shape if not jax.export.is_symbolic_dim(size) and size]
+    if math.prod(known) * x.dtype.itemsize > _ADDRESSABLE_BYTES:
+        raise ValueError(
+            f"pad: `pad_width` would grow shape {x.shape} to {shape}, which is more than any "
+            "machine can address. Pass smaller widths."
+        )
 
 
 def crop_of(width: int) -> int:

@@ -1,5 +1,6 @@
 """`pad`."""
 
+import functools
 import math
 from typing import Any, Literal
 
@@ -13,7 +14,7 @@ from jaxops._core.autodiff import differentiable
 from jaxops._core.dtypes import is_key
 from jaxops._ops import arrays
 from jaxops._ops.padding import borders
-from jaxops._ops.padding.arguments import Widths, crop_of, read_fill, read_widths
+from jaxops._ops.padding.arguments import Widths, check_size, crop_of, read_fill, read_widths
 from jaxops._ops.padding.strips import fill_axis, span
 
 
@@ -52,7 +53,7 @@ def pad(
     return _pad(x, read_fill(constant_values, x.dtype, x.ndim), widths, mode)
 
 
-@arrays.compiled("widths", "mode")
+@functools.partial(jax.jit, static_argnames=("widths", "mode"))
 def _pad(x: Array, fill: Array | None, widths: Widths, mode: str) -> Array:
     if is_key(x.dtype):
         data = jax.random.key_data(x)
@@ -76,6 +77,7 @@ def _pad(x: Array, fill: Array | None, widths: Widths, mode: str) -> Array:
 
 def _pad_whole_axes(x: Array, fill: Array | None, widths: Widths, mode: str) -> Array:
     grown = tuple((before - crop_of(before), after - crop_of(after)) for before, after in widths)
+    check_size(x, grown)
     cropped = [(crop_of(before), crop_of(after), 0) for before, after in widths]
     restored = [(-before, -after, 0) for before, after, _ in cropped]
     fills = () if fill is None else (fill,)
