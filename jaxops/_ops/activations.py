@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from jaxops._ops import arrays, elementary
 from jaxops._ops.arrays import compiled
 from jaxops._ops.elementary import clamp, exp_within, expm1_negative, quotient, reach
-from jaxops._ops.elementwise import activation
+from jaxops._ops.elementwise import Masked, activation
 
 
 @jax.custom_jvp
@@ -58,8 +58,8 @@ def relu6(x: ArrayLike) -> Array:
 
 @compiled()
 def abs(x: ArrayLike) -> Array:
-    """`|x|`. The slope at 0 is 0. Saves the input; integers stay integers."""
-    return activation("abs", x, value=jnp.abs, slope=jnp.sign, keeps_integers=True)
+    """`|x|`. The slope at 0 and at NaN is 0. Saves the input; integers stay integers."""
+    return activation("abs", x, value=jnp.abs, slope=elementary.sign, keeps_integers=True)
 
 
 @compiled()
@@ -229,12 +229,12 @@ def _elu_slope(x: Array, alpha: ArrayLike) -> Array:
 @compiled()
 def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
     """`x` above 0, else `alpha * (exp(x) - 1)`. The slope at 0 is `alpha`. Saves the input."""
+
+    def in_alpha(x: Array, _: Array) -> Masked:
+        return Masked(~(x > 0), expm1_negative(_negative_part(x)))
+
     return activation(
-        "elu",
-        x,
-        value=_elu,
-        slope=_elu_slope,
-        parameters={"alpha": (alpha, lambda x, _: expm1_negative(_negative_part(x)))},
+        "elu", x, value=_elu, slope=_elu_slope, parameters={"alpha": (alpha, in_alpha)}
     )
 
 
@@ -262,7 +262,7 @@ def _leaky(name: str, x: ArrayLike, key: str, negative_slope: ArrayLike) -> Arra
         x,
         value=lambda x, slope: jnp.where(x > 0, x, _scaled(x, slope)),
         slope=lambda x, slope: jnp.where(x > 0, 1, slope),
-        parameters={key: (negative_slope, lambda x, _: jnp.where(x > 0, 0, x))},
+        parameters={key: (negative_slope, lambda x, _: Masked(~(x > 0), jnp.where(x > 0, 0, x)))},
     )
 
 
@@ -293,16 +293,17 @@ def hard_sigmoid(x: ArrayLike, slope: ArrayLike = 1 / 6, offset: ArrayLike = 0.5
         rise = _scaled(x, slope)
         return (rise > -offset) & (rise < 1 - offset)
 
+    def in_slope(x: Array, *rest: Array) -> Masked:
+        rising = is_rising(x, *rest)
+        return Masked(rising, jnp.where(rising, x, 0))
+
     return activation(
         "hard_sigmoid",
         x,
         value=value,
-        slope=lambda x, slope, offset: jnp.where(is_rising(x, slope, offset), slope, 0),
+        slope=lambda x, slope, offset: Masked(is_rising(x, slope, offset), slope),
         is_long=True,
-        parameters={
-            "slope": (slope, lambda x, *rest: jnp.where(is_rising(x, *rest), x, 0)),
-            "offset": (offset, is_rising),
-        },
+        parameters={"slope": (slope, in_slope), "offset": (offset, is_rising)},
     )
 
 

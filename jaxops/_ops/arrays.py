@@ -1,6 +1,7 @@
 """What the operator families share: taking arguments, working precision and broadcasting."""
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -14,8 +15,31 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def compiled(*static: str, inline: bool = False) -> Callable[[F], F]:
-    """`jax.jit`, so that an eager call is one kernel, keeping the function's type for editors."""
-    return cast(Callable[[F], F], functools.partial(jax.jit, static_argnames=static, inline=inline))
+    """`jax.jit` for a public operator, so that an eager call is one kernel.
+
+    Given an unknown keyword that is not an array, `jax.jit` alone would advise making it static.
+    """
+
+    def decorate(fn: F) -> F:
+        jitted = jax.jit(fn, static_argnames=static, inline=inline)
+        parameters = inspect.signature(fn).parameters
+
+        @functools.wraps(fn)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return jitted(*args, **kwargs)
+            except TypeError:
+                if unknown := [word for word in kwargs if word not in parameters]:
+                    raise TypeError(
+                        f"{fn.__name__}() got an unexpected keyword argument {unknown[0]!r}. "
+                        f"Its parameters are: {', '.join(parameters)}."
+                    ) from None
+                raise
+
+        vars(call).update(lower=jitted.lower, trace=jitted.trace, eval_shape=jitted.eval_shape)
+        return cast(F, call)
+
+    return decorate
 
 
 def as_array(op: str, name: str, x: Any, *, real: bool = True) -> Array:

@@ -46,6 +46,11 @@ def clamp(x: Array, low: ArrayLike, high: ArrayLike) -> Array:
     return jnp.minimum(jnp.maximum(x, low), high)
 
 
+def sign(x: Array) -> Array:
+    """The slope of `|x|`. It is 0 at NaN, so that a zero cotangent there stays zero."""
+    return jnp.where(jnp.isnan(x), 0, jnp.sign(x))
+
+
 def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
     pairs = [coefficients[i : i + 2] for i in range(0, len(coefficients), 2)]
     *terms, total = [pair[0] + pair[1] * x if len(pair) == 2 else pair[0] for pair in pairs]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,24 +16,34 @@ from jaxops._ops.tuning import in_one_loop
 Formula = Callable[..., Array]
 
 
+class Masked(NamedTuple):
+    """A slope that is 0 outside a mask, where it stops an infinite or NaN cotangent too."""
+
+    mask: Array
+    slope: Array
+
+
+Slope = Callable[..., Array | Masked]
+
+
 def activation(
     name: str,
     x: Any,
     *,
     value: Formula,
-    slope: Formula,
+    slope: Slope,
     saves: Literal["input", "output", "slope"] = "input",
     is_long: bool = False,
     keeps_integers: bool = False,
     holomorphic: bool = False,
-    parameters: Mapping[str, tuple[Any, Formula]] = MappingProxyType({}),
+    parameters: Mapping[str, tuple[Any, Slope]] = MappingProxyType({}),
 ) -> Array:
     """Apply an activation given by its mathematics. The formulas see float32 or float64.
 
     Args:
         value: `value(x, *parameters)`.
         slope: `slope(x, *parameters)`, or `slope(y)` where the output is saved. A boolean slope is
-            a mask, which stops an infinite cotangent too.
+            short for a `Masked` slope of 1.
         saves: The one array that the backward pass keeps.
         is_long: The formulas end in a long run of arithmetic, which must stay in one loop.
         keeps_integers: `value` maps integers to integers.
@@ -52,8 +62,9 @@ def activation(
     partials = [partial for _, partial in parameters.values()]
     types = [jax.typeof(a) for a in (x, *arguments)]
 
-    def evaluate(formula: Formula, *operands: Array) -> Array:
-        return in_one_loop(formula(*operands)) if is_long else formula(*operands)
+    def evaluate(formula: Slope, *operands: Array) -> Any:
+        result = formula(*operands)
+        return in_one_loop(result) if is_long and not isinstance(result, Masked) else result
 
     def save(needs: Sequence[bool], y: Array, x: Array, *arguments: Array) -> Any:
         wanted = [() if need else None for need in needs[1:]]  # Static, as part of the tree.
@@ -79,5 +90,7 @@ def activation(
     return differentiable(forward, save, backward)(x, *arguments)
 
 
-def _times(grad: Array, slope: Array) -> Array:
+def _times(grad: Array, slope: Array | Masked) -> Array:
+    if isinstance(slope, Masked):
+        return jnp.where(slope.mask, grad * slope.slope, 0)
     return jnp.where(slope, grad, 0) if slope.dtype == bool else grad * slope

@@ -27,6 +27,8 @@ UNARY = [
     "mish",
 ]
 UNARY += ["hard_swish", "leaky_relu", "elu", "gelu", "hard_sigmoid"]
+BINARY = ["prelu", "add", "mul", "add_constant", "mul_constant", "pad"]
+BINARY += ["abs_criterion", "mse_criterion", "smooth_l1_criterion"]
 
 
 @pytest.mark.parametrize("name", UNARY)
@@ -134,6 +136,12 @@ def test_criteria_at_their_edges():
             r"`input` has shape \(2, 3\) and `target` \(1, 3\)",
         ),
         (lambda x: jaxops.smooth_l1_criterion(x, x, beta=-1), "`beta` is -1"),
+        (lambda x: jaxops.smooth_l1_criterion(x, x, beta=x), "`beta` has shape"),
+        (lambda x: jaxops.mse_criterion(x, x, axis=2), r"mse_criterion: `axis` is \(2,\)"),
+        (lambda x: jaxops.mse_criterion(x, x, axis=(1, -1)), "each at most once"),
+        (lambda x: jaxops.mse_criterion(x, x, axis="none"), "`axis` is 'none'. Pass an integer"),
+        (lambda x: jaxops.mse_criterion(x, x, where=x), "`where` has dtype float32. Pass booleans"),
+        (lambda x: jaxops.mse_criterion(x, x, where=x.T > 0), r"`where` has shape \(3, 2\)"),
         (lambda x: jaxops.gelu(x * 1j), "gelu: `x` is complex"),
         (lambda x: jaxops.relu([1.0]), "relu: `x` is a list"),
     ],
@@ -141,6 +149,25 @@ def test_criteria_at_their_edges():
 def test_errors_name_the_argument(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(normal(2, 3))
+
+
+@pytest.mark.parametrize("name", [*UNARY, *BINARY])
+def test_an_unknown_keyword_is_named(name):
+    with pytest.raises(TypeError, match="unexpected keyword argument 'reduction'"):
+        getattr(jaxops, name)(*[1] * (1 + (name in BINARY)), reduction="none")
+
+
+def test_an_operator_can_be_lowered_as_a_jitted_function_can():
+    assert jaxops.relu.lower(np.float32([1, 2])).compile()(np.float32([-1, 2])).tolist() == [0, 2]
+
+
+def test_a_flat_stretch_stops_an_infinite_cotangent():
+    x = jnp.array([-5.0, 1.0])
+    ours, theirs = (
+        jax.grad(lambda x, f=f: jnp.sqrt(f(x)).sum())(x)
+        for f in (jaxops.hard_sigmoid, jax.nn.hard_sigmoid)
+    )
+    assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize("name", ["tanh", "exp", "sqrt"])
