@@ -1,6 +1,10 @@
-"""One table of operators, crossed with dtypes and transformations."""
+"""One table of operators, crossed with dtypes and transformations.
+
+The arrays are small, but the operators take the forms that the CPU has for large ones.
+"""
 
 import functools
+import math
 import re
 from typing import Any, NamedTuple
 
@@ -13,7 +17,11 @@ from jax import P, lax
 from support import assert_close, normal, value_and_grads
 
 import jaxops
+from jaxops._ops import tuning
+from jaxops._ops.padding import cpu
 from jaxops.testing import check_op
+
+SHAPE = (4, 3, 6)
 
 
 class Row(NamedTuple):
@@ -39,10 +47,17 @@ def fill_by_hand(x, fill):
     return lax.pad(x, fill[1], [(0, 0, 0)] * 2 + [(0, 1, 0)])
 
 
-def padding(mode, widths=((0, 0), (1, 2), (5, 1))):
-    return Row(lambda x: jaxops.pad(x, widths, mode), lambda x: jnp.pad(x, widths, mode))
+def padding(mode, widths=((0, 0), (1, 2), (2, 1))):
+    """The reference reads the indices that NumPy pads, which is quicker to compile than jnp.pad."""
+    indices = 1 + np.arange(math.prod(SHAPE[1:]), dtype=np.int32).reshape(SHAPE[1:])
+    sources = np.pad(indices, widths[1:], mode)
+    return Row(
+        lambda x: jaxops.pad(x, widths, mode),
+        lambda x: jnp.pad(x.reshape(len(x), -1), ((0, 0), (1, 0)))[:, sources],
+    )
 
 
+KEPT = np.array([[True], [False], [True]])
 IN_NN = [
     "relu",
     "relu6",
@@ -66,8 +81,8 @@ TABLE = {name: Row(getattr(jaxops, name), getattr(jax.nn, name)) for name in IN_
     "leaky_relu": Row(jaxops.leaky_relu, jax.nn.leaky_relu, ((),)),
     "prelu": Row(jaxops.prelu, lambda x, a: jax.nn.leaky_relu(x, a[None, :, None]), ((3,),)),
     "hard_sigmoid": Row(jaxops.hard_sigmoid, lambda x, a, b: jnp.clip(a * x + b, 0, 1), ((), ())),
-    "add": Row(jaxops.add, lambda x, b: x + b[None, None], ((2,),)),
-    "add_flat": Row(jaxops.add, lambda x, b: x + b.reshape(1, 3, 2), ((6,),)),
+    "add": Row(jaxops.add, lambda x, b: x + b[None, None], ((6,),)),
+    "add_flat": Row(jaxops.add, lambda x, b: x + b.reshape(1, 3, 6), ((18,),)),
     "mul": Row(functools.partial(jaxops.mul, axis=1), lambda x, w: x * w[None, :, None], ((3,),)),
     "add_constant": Row(jaxops.add_constant, jnp.add, ((),)),
     "mul_constant": Row(jaxops.mul_constant, jnp.multiply, ((),)),
@@ -75,6 +90,11 @@ TABLE = {name: Row(getattr(jaxops, name), getattr(jax.nn, name)) for name in IN_
     "mse_criterion": Row(jaxops.mse_criterion, lambda x, t: ((x - t) ** 2).mean(), (...,), True),
     "smooth_l1_criterion": Row(
         lambda x, t, b: jaxops.smooth_l1_criterion(x, t, beta=b), smooth_l1, (..., ()), True
+    ),
+    "masked_criterion": Row(
+        functools.partial(jaxops.mse_criterion, axis=(1, 2), where=KEPT),
+        lambda x, t: jnp.mean((x - t)[:, ::2] ** 2, (1, 2)),
+        (...,),
     ),
     "pad_fill": Row(
         lambda x, f: jaxops.pad(x, ((0, 0), (1, 0), (2, 1)), constant_values=f),
@@ -85,8 +105,16 @@ TABLE = {name: Row(getattr(jaxops, name), getattr(jax.nn, name)) for name in IN_
         f"pad_{mode}": padding(mode)
         for mode in ("constant", "edge", "reflect", "symmetric", "wrap")
     },
+    **{
+        f"pad_{mode}_wide": padding(mode, ((0, 0), (1, 2), (13, 1))) for mode in ("reflect", "wrap")
+    },
 }
-SHAPE = (4, 3, 2)
+
+
+@pytest.fixture(autouse=True)
+def as_if_large(monkeypatch):
+    monkeypatch.setattr(tuning, "_SMALL", 0)
+    monkeypatch.setattr(cpu, "_SMALL", 0)
 
 
 @pytest.fixture(params=TABLE)
@@ -106,20 +134,58 @@ def test_the_table_has_every_operator():
     assert public <= {*TABLE, "pad"}
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def both_passes(fn, cotangent, *args):
+    value, pullback = jax.vjp(fn, *args)
+    return value, pullback(cotangent)
+
+
+def uneven_cotangent(row):
+    return normal(*jax.eval_shape(row.reference, *arguments(row)).shape, seed=7)
+
+
+def expected_value_and_grads(row):
+    return both_passes(row.reference, uneven_cotangent(row), *arguments(row))
+
+
+@pytest.mark.parametrize(
+    ("name", "mark"),
+    [("silu", "bitcast_convert"), ("pad_wrap", "gather"), ("pad_wrap_wide", "scatter")],
+)
+def test_the_table_reaches_the_tuned_forms(name, mark):
+    both = jax.jit(functools.partial(value_and_grads, TABLE[name].op))
+    assert mark in both.trace(*arguments(TABLE[name])).lower(lowering_platforms=("cpu",)).as_text()
+
+
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64])
 def test_value_and_gradients(row, dtype, x64):
-    args = arguments(row, dtype)
-    cotangent = normal(*jax.eval_shape(row.reference, *args).shape, seed=3).astype(dtype)
-
-    def both(fn, cotangent, *args):
-        value, pullback = jax.vjp(fn, *args)
-        return value, pullback(cotangent)
-
-    actual = jax.jit(both, static_argnums=0)(row.op, cotangent, *args)
+    args, cotangent = arguments(row, dtype), uneven_cotangent(row).astype(dtype)
+    actual = both_passes(row.op, cotangent, *args)
     chex.assert_trees_all_equal_shapes_and_dtypes(actual, (cotangent, tuple(args)))
     wide = [np.asarray(x).astype(float) for x in (cotangent, *args)]
     tol = {2: 2, 4: 16, 8: 64}[np.dtype(dtype).itemsize] * float(jnp.finfo(dtype).eps)
-    assert_close(actual, jax.jit(both, static_argnums=0)(row.reference, *wide), tol)
+    assert_close(actual, both_passes(row.reference, *wide), tol)
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf])
+def test_a_gradient_is_finite_wherever_the_references_is(row, odd):
+    """A masked input has a zero cotangent; a flat stretch may be given one that is not finite."""
+    x, *rest = arguments(row)
+    cotangent = uneven_cotangent(row)
+
+    def first_as(array, value):
+        array = np.array(array)
+        array[0 if array.ndim else ...] = value
+        return array
+
+    cases = [(first_as(cotangent, 0), first_as(x, odd), *rest)]
+    cases += [(first_as(cotangent, odd), first_as(x, flat), *rest) for flat in (-200, 200)]
+    if rest:
+        cases.append((first_as(cotangent, 0), x, first_as(rest[0], odd), *rest[1:]))
+    for case in cases:
+        ours, theirs = (both_passes(fn, *case)[1] for fn in row[:2])
+        for actual, expected in zip(ours, theirs, strict=True):
+            assert np.isfinite(actual)[np.isfinite(expected)].all()
 
 
 def first_orders(fn, *args):
@@ -176,21 +242,15 @@ def test_check_op_passes(row):
 
 @pytest.mark.parametrize("kind", ["Explicit", "Auto", "shard_map"])
 def test_on_a_mesh(row, kind, make_mesh):
-    args = arguments(row)
-    expected = jax.jit(functools.partial(value_and_grads, row.reference))(*args)
+    args, cotangent, expected = arguments(row), uneven_cotangent(row), expected_value_and_grads(row)
     make_mesh("Auto" if kind == "Auto" else "Explicit")
     specs = (P("i"), *(P("i") if shape is ... else P() for shape in row.parameters))
     out_spec, fn = P() if row.reduces else P("i"), row.op
     if kind == "shard_map":
         local = (lambda *args: lax.pmean(row.op(*args), "i")) if row.reduces else row.op
         fn = jax.shard_map(local, in_specs=specs, out_specs=out_spec)
-
-    def both(cotangent, *args):
-        value, pullback = jax.vjp(fn, *args)
-        return value, pullback(cotangent)
-
-    args = jax.device_put((normal(*expected[0].shape, seed=7), *args), (out_spec, *specs))
-    program = jax.jit(both).lower(*args).compile()
+    args = jax.device_put((cotangent, *args), (out_spec, *specs))
+    program = both_passes.lower(fn, *args).compile()
     assert_close(program(*args), expected)
     collectives = set(
         re.findall(r"all-gather|all-to-all|collective-permute|all-reduce", program.as_text())
@@ -202,29 +262,25 @@ def test_exports_for_every_platform(row):
     both = jax.jit(functools.partial(value_and_grads, row.op))
     exported = jax.export.export(both, platforms=("cpu", "cuda", "tpu"))(*arguments(row))
     assert "custom_call" not in exported.mlir_module()
-    assert_close(exported.call(*arguments(row)), both(*arguments(row)))
+    assert_close(exported.call(*arguments(row)), expected_value_and_grads(row))
 
 
 def test_saves_at_most_one_array_like_its_input(row):
-    args = arguments(row, jnp.bfloat16 if not row.reduces else np.float32)
+    args = arguments(row, np.float32 if ... in row.parameters else jnp.bfloat16)
     _, pullback = jax.vjp(row.op, *args)
     saved = [x for x in jax.tree.leaves(pullback) if x.size >= args[0].size]
     assert sum(x.nbytes for x in saved) <= args[0].nbytes
 
 
 def test_export_with_a_symbolic_batch(row):
-    args = arguments(row)
+    cotangent, args = uneven_cotangent(row), arguments(row)
     batch = jax.export.symbolic_shape("batch")
     specs = [
-        jax.ShapeDtypeStruct(batch + SHAPE[1:] if x.shape == SHAPE else x.shape, x.dtype)
-        for x in args
+        jax.ShapeDtypeStruct(batch + x.shape[1:] if x.shape[:1] == SHAPE[:1] else x.shape, x.dtype)
+        for x in (cotangent, *args)
     ]
-
-    def gradient(fn):
-        return jax.jit(jax.value_and_grad(lambda *args: (fn(*args) ** 2).sum()))
-
-    exported = jax.export.export(gradient(row.op))(*specs)
-    assert_close(exported.call(*args), gradient(row.reference)(*args))
+    exported = jax.export.export(both_passes)(row.op, *specs)
+    assert_close(exported.call(cotangent, *args), expected_value_and_grads(row))
 
 
 @pytest.mark.parametrize("name", [*IN_NN, "gelu_exact", "exp"])
