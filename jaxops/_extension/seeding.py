@@ -33,13 +33,13 @@ def seeded(seed: list[int]) -> Iterator[None]:
 
 def watch(body: Callable[[], T]) -> tuple[T, bool]:
     """`body()`, and whether it moved the generator."""
-    before = _fingerprint()
+    before = fingerprint()
     result = body()
-    if _fingerprint() == before:
+    if fingerprint() == before:
         return result, False
     with _lock():  # It may have been another thread, so try again with those shut out.
-        before = _fingerprint()
-        return body(), _fingerprint() != before
+        before = fingerprint()
+        return body(), fingerprint() != before
 
 
 def _lock() -> Any:
@@ -48,7 +48,8 @@ def _lock() -> Any:
     return lock if isinstance(lock, type(_fallback_lock)) else _fallback_lock
 
 
-def _fingerprint() -> bytes:
+def fingerprint() -> bytes:
+    """A value that changes whenever the generator moves."""
     generator = get_bit_generator()
     if type(generator) is np.random.MT19937:
         return ctypes.string_at(generator.ctypes.state_address, _TWISTER.size)
@@ -59,9 +60,9 @@ def _take_state() -> Any:
     """What `np.random.get_state` would give. It leaves the generator in another state."""
     if type(get_bit_generator()) is not np.random.MT19937:
         return np.random.get_state(legacy=False)
-    raw = _fingerprint()
+    raw = fingerprint()
     *words, position = _TWISTER.unpack(raw)
     # Normals come in pairs. One that arrives without moving the generator was waiting its turn.
     normal = np.random.standard_normal()
-    was_waiting = _fingerprint() == raw
+    was_waiting = fingerprint() == raw
     return "MT19937", words, position, int(was_waiting), normal if was_waiting else 0.0

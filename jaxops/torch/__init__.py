@@ -1,7 +1,8 @@
 """PyTorch functions and modules as JAX operations."""
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -16,15 +17,21 @@ except ModuleNotFoundError as error:
     ) from None
 
 from jaxops.torch._module import ModuleTarget
-from jaxops.torch._op import TorchOp
+from jaxops.torch._module_copy import ModuleCopy
 from jaxops.torch._target import Target
+from jaxops.torch._weights import flat_weights, load_params
+from jaxops.torch._wrapper import Wrapper, declare_only
 
-__all__ = ["from_torch", "from_torch_module"]
+__all__ = ["from_torch", "from_torch_module", "load_params"]
+
+_Examples = tuple[Any, ...] | Mapping[str, Any] | None
 
 _REFUSED = {
     "out_dtype": "PyTorch decides the result's dtype. Cast it in the function, or pass `infer`.",
     "zero_copy": "autograd keeps its inputs past the call, so they must be copies. Remove it.",
     "linear": "PyTorch gives both forward and reverse mode. Remove it.",
+    "static_argnames": "Python integers, strings and keywords without arrays are static already. "
+    "Remove it, and pass a float by keyword.",
 }
 _REFUSED_FOR_MODULES = {
     **_REFUSED,
@@ -34,7 +41,9 @@ _REFUSED_FOR_MODULES = {
 }
 
 
-def from_torch(fn: Callable[..., Any], /, **options: Any) -> Callable[..., Any]:
+def from_torch(
+    fn: Callable[..., Any], /, *, example_inputs: _Examples = None, **options: Any
+) -> Callable[..., Any]:
     """Make a function of PyTorch tensors work under jit, grad, jvp, vmap and sharding.
 
     The result's shapes are worked out while tracing. Gradients come from the autograd graph of the
@@ -43,12 +52,15 @@ def from_torch(fn: Callable[..., Any], /, **options: Any) -> Callable[..., Any]:
     Args:
         fn: Takes tensors or pytrees of them, and returns the same. Its results must depend on its
             arguments alone. Tensors that it closes over are constants.
-        **options: Those of `custom_op`, except `out_dtype`, `zero_copy` and `linear`.
+        example_inputs: Values on which to find the shapes, for code that reads its inputs' values:
+            a tuple for the positional arguments, or a dict of keywords.
+        **options: Those of `custom_op`, except `out_dtype`, `zero_copy`, `linear` and
+            `static_argnames`.
 
     Returns:
-        A function called as `op(*inputs, key=None, **keywords)`. Positional arguments, and keywords
-        that hold arrays, reach `fn` as tensors; other keywords are static. `key` seeds PyTorch's
-        generator for the call, and drawing without one is an error.
+        A function called as `op(*inputs, key=None, **keywords)`. Arrays and positional floats
+        reach `fn` as tensors, and everything else as it was written. `key` seeds the global
+        generators of PyTorch, NumPy and Python for the call, and drawing without one is an error.
     """
     if not callable(fn):
         raise TypeError(f"from_torch takes a function of tensors, not {fn!r}.")
@@ -60,10 +72,11 @@ def from_torch(fn: Callable[..., Any], /, **options: Any) -> Callable[..., Any]:
         )
     _refuse("from_torch", options, _REFUSED)
     target = Target(fn)
-    torch_op = TorchOp(target, options)
+    declare_only(target.name, **options)
+    wrapper = Wrapper(target, _as_arguments(example_inputs), options)
 
     def op(*inputs: Any, key: jax.Array | None = None, **keywords: Any) -> Any:
-        return torch_op(None, inputs, keywords, key)
+        return wrapper((), inputs, keywords, key)
 
     functools.update_wrapper(op, fn, updated=())
     op.__name__ = target.name
@@ -72,7 +85,12 @@ def from_torch(fn: Callable[..., Any], /, **options: Any) -> Callable[..., Any]:
 
 
 def from_torch_module(
-    module: torch.nn.Module, /, **options: Any
+    module: torch.nn.Module,
+    /,
+    *,
+    method: str = "forward",
+    example_inputs: _Examples = None,
+    **options: Any,
 ) -> tuple[Callable[..., Any], dict[str, jax.Array], dict[str, jax.Array]]:
     """Make a pure JAX function of a `torch.nn.Module`.
 
@@ -80,8 +98,10 @@ def from_torch_module(
 
     Args:
         module: Any initialised module that `copy.deepcopy` can copy.
-        **options: `infer`, `host_dtype`, `executor`, `max_saved` and `transport`, as for
-            `custom_op`. `infer` describes the module's own inputs and output.
+        method: The name of the method that `apply` calls.
+        example_inputs: As for `from_torch`, without the parameters.
+        **options: `infer`, `host_dtype`, `nan_on`, `executor`, `max_saved` and `transport`, as
+            for `custom_op`. `infer` describes the module's own inputs and output.
 
     Returns:
         `(apply, params, state)`. `params` holds the parameters that require a gradient and `state`
@@ -93,9 +113,11 @@ def from_torch_module(
             "For a function, use from_torch."
         )
     _refuse("from_torch_module", options, _REFUSED_FOR_MODULES)
-    target = ModuleTarget.of(module)
-    torch_op = TorchOp(target, options)
-    params, state = target.arrays()
+    _check_method(module, method)
+    declare_only(type(module).__name__, **options)
+    source = ModuleCopy(module)
+    modes = _Modes(source, method, _as_arguments(example_inputs), options)
+    params, state = source.arrays()
     # On the host, where donating the returned state cannot delete it.
     initial_state = jax.tree.map(lambda x: jax.device_get(x).copy(), state)
 
@@ -111,9 +133,10 @@ def from_torch_module(
         """Run the module on `inputs` and `keywords`, with these parameters.
 
         Args:
-            is_train: Run it as after `module.train()`, and return `(output, new_state)`. Otherwise
-                run it as after `module.eval()`, and return the output.
-            key: Seeds PyTorch's generator for the call. Drawing without one is an error.
+            is_train: Run it in training mode, and return `(output, new_state)`. Otherwise run it
+                in evaluation mode, and return the output. In the mode that the module had when it
+                was converted, each submodule keeps its own.
+            key: Seeds the global generators for the call. Drawing without one is an error.
             state: The buffers; by default, as they were when the module was converted.
         """
         if isinstance(is_train, jax.core.Tracer):
@@ -121,11 +144,54 @@ def from_torch_module(
                 "is_train is being traced, but it decides what is returned. "
                 "Pass a Python bool; under jit, list it in static_argnames."
             )
-        weights = target.checked(params, initial_state if state is None else state)
-        result = torch_op(weights, inputs, {**keywords, "is_train": bool(is_train)}, key)
+        weights = flat_weights(source, params, initial_state if state is None else state)
+        result = modes.wrapper(bool(is_train))(weights, inputs, keywords, key)
         return (result[0], jax.lax.stop_gradient(result[1])) if is_train else result
 
     return apply, params, state
+
+
+class _Modes:
+    """A module's training and evaluation modes, each made when it is first used."""
+
+    def __init__(
+        self, source: ModuleCopy, method: str, examples: Any, options: Mapping[str, Any]
+    ) -> None:
+        self._source, self._method, self._examples = source, method, examples
+        self._options = options
+        self._wrappers: dict[bool, Wrapper] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_wrappers": {}, "_options": {**self._options, "executor": None}}
+
+    def wrapper(self, is_train: bool) -> Wrapper:
+        if is_train not in self._wrappers:
+            target = ModuleTarget(self._source, self._method, is_train)
+            self._wrappers[is_train] = Wrapper(target, self._examples, self._options)
+        return self._wrappers[is_train]
+
+
+def _as_arguments(examples: _Examples) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(examples, Mapping):
+        return (), dict(examples)
+    if isinstance(examples, tuple | None):
+        return examples or (), {}
+    raise TypeError(
+        f"example_inputs is a {type(examples).__name__}. Pass a tuple for the positional "
+        "arguments, even for one, or a dict of keywords."
+    )
+
+
+def _check_method(module: torch.nn.Module, method: str) -> None:
+    try:
+        found = operator.attrgetter(method)(module)
+    except (AttributeError, TypeError):
+        found = None
+    if not callable(found):
+        raise ValueError(
+            f"this {type(module).__name__} has no method {method!r}. "
+            'Pass the name of one, as in method="encode".'
+        )
 
 
 def _has_weights(module: torch.nn.Module) -> bool:

@@ -1,22 +1,24 @@
-"""A private copy of a module, run with the parameters and buffers of each call."""
+"""A module in training or evaluation mode, run with the parameters and buffers of each call."""
 
 import contextlib
-import itertools
-import weakref
-from collections.abc import Callable, Iterator, Mapping
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
 
 from jaxops.torch import _ambient as ambient
+from jaxops.torch._audit import Visit, audit
 from jaxops.torch._copying import copy_module
-from jaxops.torch._target import INDEX_CASTS, Target
-from jaxops.torch._tensors import NUMPY_DTYPES, to_array
-
-Tensors = dict[str, torch.Tensor]
+from jaxops.torch._module_copy import ModuleCopy, weights_of
+from jaxops.torch._objects import walk
+from jaxops.torch._slots import find_slots
+from jaxops.torch._snapshot import Snapshot
+from jaxops.torch._target import INDEX_CASTS, Target, Tensors
+from jaxops.torch._tensors import is_inexact, memory_of
+from jaxops.torch._watch import Watch, tensors_in
 
 _DOUBLE_CASTS = {
     **INDEX_CASTS,
@@ -24,181 +26,183 @@ _DOUBLE_CASTS = {
     np.dtype(np.complex64): np.dtype(np.complex128),
 }
 
+_READS_VALUES = frozenset({"item", "tolist", "numpy", "__bool__", "__float__", "__array__"})
+
+_version = operator.attrgetter("_version")
+
 
 class ModuleTarget(Target):
-    """Its weights are `(params, state)`, and the static `is_train` picks the mode."""
+    """One mode of a module. Whatever a call assigns in it, the next call does not see."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
-        super().__init__(module)
-        self._params = {name: p for name, p in module.named_parameters() if p.requires_grad}
-        self._state = {name: b for name, b in module.named_buffers() if _is_array(b)}
-        self.own_weights = jax.tree.leaves((self._params, self._state))
-        self._modes: dict[bool, _Mode] = {}
-        inexact = {t.dtype for t in _tensors(module) if t.is_floating_point() or t.is_complex()}
+    def __init__(self, source: ModuleCopy, method: str, is_train: bool) -> None:
+        self._source, self._method, self.returns_state = source, method, is_train
+        self._names = [*source.params, *source.state]
+        self.weights = [*source.params.values(), *source.state.values()]
+        self.state = range(len(source.params), len(self.weights))
+        inexact = {t.dtype for t in weights_of(source.module) if is_inexact(t)}
         if inexact and inexact <= {torch.float64, torch.complex128}:
             self.input_casts = _DOUBLE_CASTS
 
-    @classmethod
-    def of(cls, module: torch.nn.Module) -> "ModuleTarget":
-        """The target for a copy of the user's `module`."""
-        _check_convertible(module)
-        with ambient.default_modes(grad=False):
-            # deepcopy refuses attributes that are part of a graph, as weight_norm leaves them.
-            memo = {id(t): t.detach().clone() for t in _attributes(module) if not t.is_leaf}
-            try:
-                private = copy_module(module, memo)
-            except (TypeError, RuntimeError) as error:
-                error.add_note(
-                    "from_torch_module works on a copy of the module. Remove the attribute that "
-                    "cannot be copied, or give the module a __deepcopy__ method."
-                )
-                raise
-            target = cls(private.cpu())
-        target.originals = weakref.WeakValueDictionary({id(t): t for t in _tensors(module)})
-        return target
+        memo = {id(t): t for _, t in walk(source.module) if isinstance(t, torch.Tensor)}
+        memo |= {id(tensor): _Stale.of(tensor, path) for tensor, path in source.stale}
+        super().__init__(copy_module(source.module, memo))
+        if is_train != source.module.training:
+            self._switch_mode(is_train)
 
-    def arrays(self) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
-        """The parameters and the state, for JAX."""
-        params, state = (
-            {name: _to_jax(name, tensor) for name, tensor in tensors.items()}
-            for tensors in (self._params, self._state)
-        )
-        return params, state
+        # A closure may lead on to objects of the user's, which are not the copy's to restore.
+        copied = set(map(id, memo.values()))
+        self._objects = list(walk(self.code, within=lambda value: id(value) in copied))
+        self._snapshot = Snapshot(self._objects)
+        self._slots = list(find_slots(self._objects, self.weights, source.views))
+        self._buffers = {}
+        for name in source.state if is_train else ():
+            owner, _, key = name.rpartition(".")
+            self._buffers[name] = self.code.get_submodule(owner)._buffers, key
+        replaced = {id(slot.original) for slot in self._slots}
+        tensors = ((path, t) for path, t in self._objects if isinstance(t, torch.Tensor))
+        self._constants = {path: t for path, t in tensors if id(t) not in replaced}
+        self._harmless: set[str] = set()
+        self._unaudited: set[str] = set()
 
-    def checked(self, params: Any, state: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        """A call's weights, with the state held constant as in PyTorch."""
-        self._check_names("params", params, self._params)
-        self._check_names("state", state, self._state)
-        for name, own in self._params.items():
-            if np.shape(params[name]) != own.shape:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModuleTarget, (self._source, self._method, self.returns_state)
+
+    def _switch_mode(self, is_train: bool) -> None:
+        with ambient.default_modes(grad=False), Watch() as watch:
+            self.code.train(is_train)
+        watch.undo()
+        for name, tensor in (*self.code.named_parameters(), *self.code.named_buffers()):
+            if memory_of(tensor) in watch.written:
                 raise ValueError(
-                    f"{self.name}: params[{name!r}] has shape {np.shape(params[name])}, not "
-                    f"{tuple(own.shape)}. For a stack of parameters, use jax.vmap."
+                    f"{self.name}.train({is_train}) writes to `{name}`, which both modes share. "
+                    f"Call module.train({is_train}) before from_torch_module."
                 )
-        return dict(params), {
-            name: jax.lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x
-            for name, x in state.items()
-        }
 
-    def _check_names(self, what: str, given: Any, own: Tensors) -> None:
-        if not isinstance(given, Mapping):
-            problem = f"is a {type(given).__name__}"
-        elif missing := own.keys() - given.keys():
-            problem = f"lacks {sorted(missing)}"
-        elif unknown := given.keys() - own.keys():
-            problem = f"has the unknown names {sorted(unknown)}"
-        else:
-            return
-        raise TypeError(
-            f"{self.name}: `{what}` {problem}. Call apply(params, *inputs, state=state) with dicts "
-            "like those that from_torch_module returned."
-        )
-
-    def holding(self, weights: Any, statics: Mapping[str, Any]) -> Any:
-        keywords = dict(statics)
-        is_train = keywords.pop("is_train")
-        if is_train not in self._modes:
-            module = _sharing_tensors(self._fn)
-            module.train(is_train)
-            self._modes[is_train] = _Mode(module, is_train, self._params, self._state)
-        params, state = weights
-        return self._modes[is_train].holding(params, state, keywords)
-
-    def with_state(self, output: Any, weights: Any, statics: Mapping[str, Any]) -> Any:
-        return (output, weights[1]) if statics["is_train"] else output
-
-    def scratch(self) -> "ModuleTarget":
-        return ModuleTarget(self._fn)
-
-
-class _Mode:
-    """A module in training or evaluation mode, and the places where each of its weights goes.
-
-    `torch.func.functional_call` looks for those places on every call.
-    """
-
-    def __init__(
-        self, module: torch.nn.Module, is_train: bool, params: Tensors, state: Tensors
-    ) -> None:
-        self._module, self._is_train = module, is_train
-        parts = list(module.modules())
-        self._param_places = _places([part._parameters for part in parts], params)
-        self._state_places = _places([part._buffers for part in parts], state)
-        stores = (s for part in parts for s in (vars(part), part._parameters, part._buffers))
-        self._originals = [(store, dict(store)) for store in stores]
+    @property
+    def needs_audit(self) -> bool:  # type: ignore[override]
+        return bool(self._unaudited)
 
     @contextlib.contextmanager
-    def holding(
-        self, params: Tensors, state: Tensors, statics: Mapping[str, Any]
-    ) -> Iterator[Callable[..., Any]]:
-        def call(*inputs: Any, **keywords: Any) -> Any:
-            output = self._module(*inputs, **keywords, **statics)
-            if not self._is_train:
-                return output
-            # Read from the module, which may have assigned a buffer rather than written into it.
-            return output, {name: store[key].detach() for store, key, name in self._state_places}
+    def holding(self, weights: Tensors) -> Iterator[Callable[..., Any]]:
+        tensors = self._unreturned(weights)
+        versions = list(map(_version, tensors.values()))
+        placed = self._put_in(weights)
+        try:
+            yield self._call
+        finally:
+            self._take_out(placed)
+            written = self._snapshot.restore()
+        if versions != list(map(_version, tensors.values())):
+            pairs = zip(tensors.items(), versions, strict=True)
+            written.update(name for (name, tensor), old in pairs if tensor._version != old)
+        if written:
+            self._unaudited |= written.difference(self._harmless, self._buffers)
+
+    def _unreturned(self, weights: Tensors) -> dict[str, torch.Tensor]:
+        """The tensors in which a write would not reach the caller."""
+        count = len(weights) - len(self._buffers)
+        return dict(zip(self._names[:count], weights, strict=False)) | self._constants
+
+    def _put_in(self, weights: Tensors) -> list[Any]:
+        if self._buffers:  # The call may be repeated, so it updates copies.
+            start = self.state.start
+            weights = [*weights[:start], *[tensor.clone() for tensor in weights[start:]]]
+        placed = [slot.make(weights) for slot in self._slots]
+        for slot, value in zip(self._slots, placed, strict=True):
+            slot.container[slot.key] = value
+        return placed
+
+    def _take_out(self, placed: list[Any]) -> None:
+        """What the code itself assigned stays, for the snapshot to find."""
+        for (container, key, original, _), value in zip(self._slots, placed, strict=True):
+            try:
+                if container[key] is value:
+                    container[key] = original
+            except LookupError:
+                pass
+
+    def _call(self, /, *inputs: Any, **keywords: Any) -> Any:
+        # Calling the module itself runs its hooks.
+        is_forward = self._method == "forward"
+        fn = self.code if is_forward else operator.attrgetter(self._method)(self.code)
+        output = fn(*inputs, **keywords)
+        if not self.returns_state:
+            return output
+        # Read from the module, which may have assigned a buffer rather than written into it.
+        return output, {name: store[key].detach() for name, (store, key) in self._buffers.items()}
+
+    def with_state(self, output: Any, weights: Sequence[Any]) -> Any:
+        state = {self._names[i]: weights[i] for i in self.state}
+        return (output, state) if self.returns_state else output
+
+    def forbidden(self) -> dict[int, str]:
+        original = (
+            "it reaches a weight of the original module, as through a global variable, where "
+            "`params` could not replace it. Reach submodules through `self`."
+        )
+        return dict.fromkeys(self._source.originals, original) | {
+            id(tensor): f"it holds `{name}` where a call's value cannot replace it, as in a set "
+            "or a default argument. Hold it in an attribute, a list, a tuple or a dict."
+            for name, tensor in zip(self._names, self.weights, strict=True)
+        }
+
+    def audit(
+        self,
+        weights: Tensors,
+        inputs: Tensors,
+        seed: int,
+        call: Callable[[Callable[..., Any], Tensors], Any],
+    ) -> None:
+        def next_weights(result: Any) -> Tensors:
+            if not self.returns_state:
+                return weights
+            return [*weights[: self.state.start], *[result[1][name] for name in self._buffers]]
+
+        run = functools.partial(call, self._call)
+        self._harmless |= audit(self._visit, run, weights, next_weights, inputs, seed)
+        self._harmless |= self._unaudited
+        self._unaudited = set()
+
+    @contextlib.contextmanager
+    def _visit(self, weights: Tensors) -> Iterator[Visit]:
+        """Like `holding`, but it tells of every write, and undoes those in place as well."""
+        weights = [tensor.clone() for tensor in weights]
+        tensors = self._unreturned(weights)
+        memories = {name: memory_of(tensor) for name, tensor in tensors.items()}
+        snapshot, watch = Snapshot(self._objects, hidden=True), Watch(self.forbidden())
+        placed = self._put_in(weights)
+
+        def written() -> dict[str, Any]:
+            self._take_out(placed)
+            assigned = {k: v for k, v in snapshot.changes().items() if k not in self._buffers}
+            return assigned | {k: t for k, t in tensors.items() if memories[k] in watch.written}
 
         try:
-            for store, key, name in self._param_places:
-                store[key] = params[name]
-            for store, key, name in self._state_places:
-                store[key] = state[name]
-            yield call
-        finally:  # Whatever this call assigned, the next one does not see.
-            for store, original in self._originals:
-                store.clear()
-                store.update(original)
+            yield Visit(watch, written)
+        finally:
+            snapshot.restore()
+            watch.undo()
 
 
-def _places(stores: list[Tensors], tensors: Tensors) -> list[tuple[Tensors, str, str]]:
-    """Each dict and key that holds one of `tensors`, with its name. A tied one has several."""
-    names = {id(tensor): name for name, tensor in tensors.items()}
-    return [
-        (store, key, names[id(tensor)])
-        for store in stores
-        for key, tensor in store.items()
-        if id(tensor) in names
-    ]
+class _Stale(torch.Tensor):
+    """Stands for a tensor computed from a parameter. The code may replace it, but not use it."""
 
+    path: str
 
-def _tensors(module: torch.nn.Module) -> Iterator[torch.Tensor]:
-    return itertools.chain(module.parameters(), module.buffers())
+    @classmethod
+    def of(cls, tensor: torch.Tensor, path: str) -> "_Stale":
+        stale = tensor.as_subclass(cls)
+        stale.path = path
+        return stale
 
-
-def _attributes(module: torch.nn.Module) -> list[torch.Tensor]:
-    """The tensors that are neither parameters nor buffers."""
-    values = (value for part in module.modules() for value in vars(part).values())
-    return [value for value in values if isinstance(value, torch.Tensor)]
-
-
-def _sharing_tensors(module: torch.nn.Module) -> torch.nn.Module:
-    return copy_module(module, {id(t): t for t in (*_tensors(module), *_attributes(module))})
-
-
-def _is_array(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and tensor.dtype in NUMPY_DTYPES
-
-
-def _check_convertible(module: torch.nn.Module) -> None:
-    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-        raise TypeError(
-            "from_torch_module cannot replace the weights of a TorchScript module. Pass the module "
-            "that was scripted, or use from_torch, which holds the weights constant."
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs or {})
+        if not any(True for _ in tensors_in(result)) and func.__name__ not in _READS_VALUES:
+            return result  # Its shape or dtype, which are not stale.
+        path = next(t.path for t in tensors_in((args, kwargs)) if isinstance(t, cls))
+        raise ValueError(
+            f"the module's `{path}` was computed from a parameter before conversion, so it would "
+            "not follow `params`. Compute it in forward, or detach it to keep it constant."
         )
-    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            raise ValueError(
-                f"the module's `{name}` has no values yet. Run a lazy module once in PyTorch, or "
-                "load a meta module's weights, before from_torch_module."
-            )
-
-
-def _to_jax(name: str, tensor: torch.Tensor) -> jax.Array:
-    values = to_array(tensor)
-    narrowed = values.astype(jax.dtypes.canonicalize_dtype(values.dtype))
-    if values.dtype.kind in "iu" and not np.array_equal(values, narrowed):
-        raise OverflowError(
-            f"the module's `{name}` holds integers that do not fit {narrowed.dtype}. "
-            "Turn on jax_enable_x64."
-        )
-    return jnp.asarray(narrowed)

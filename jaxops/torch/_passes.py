@@ -1,185 +1,160 @@
-"""The forward, backward and tangent passes, on the host.
+"""A kernel's forward, backward and tangent passes on the host: one batched call, or else a loop."""
 
-Each call's arrays are counted in the order of `(weights, keywords, *inputs)`. `casts` pairs some of
-those positions with a wider dtype.
-"""
-
-import bisect
 import contextlib
 import dataclasses
-import functools
 import itertools
-import warnings
-from collections.abc import Iterable, Sequence
-from typing import Any
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import torch
-from jax.tree_util import PyTreeDef
-from torch.autograd import forward_ad
 
+from jaxops._core.linear import replaced
 from jaxops._extension import PrivateState
 from jaxops.torch import _ambient as ambient
-from jaxops.torch._target import Target
-from jaxops.torch._tensors import flatten_result, to_array, to_tensor
+from jaxops.torch._autograd import is_connected, pull
+from jaxops.torch._batching import Shape, Totals, batch_of, element, expanded, indices
+from jaxops.torch._derivatives import Pushforward
+from jaxops.torch._kernel import Kernel
+from jaxops.torch._target import Tensors
+from jaxops.torch._tensors import to_array, to_tensor
 
-Pairs = tuple[tuple[Any, Any], ...]
+_logger = logging.getLogger("jaxops")
 
-_UNGUARDED = contextlib.nullcontext()
+
+class _Run(NamedTuple):
+    """The autograd graph of one call of a kernel."""
+
+    inputs: Tensors
+    outputs: Tensors
+    batch: Shape
 
 
 @dataclasses.dataclass(slots=True)
 class _Graph(PrivateState):
     """What a forward pass leaves for any number of backward passes."""
 
-    tree: PyTreeDef
-    sources: dict[int, torch.Tensor]
-    outputs: list[torch.Tensor]
-    weights: Any
-    statics: dict[str, Any]
-    seed: int | None
+    inputs: Tensors
+    batch: Shape
+    whole: _Run | None = None
+    elements: list[_Run] = dataclasses.field(default_factory=list)
 
 
 class Passes:
-    """The three functions that a custom op calls for one target."""
+    """The three functions that a custom op calls for one kernel.
 
-    def __init__(self, target: Target, vectorized: bool, thread_safe: bool) -> None:
-        self._target, self._vectorized = target, vectorized
-        self._turn = _UNGUARDED if thread_safe else ambient.lock
-        self._may_draw = self._may_write = False
+    Args:
+        rank: How many batch axes the op's inputs have of their own. The bridge may put more in
+            front, and along those it wants a gradient for each element, even of a shared input.
+    """
 
-    def prepare_for(self, *, unseen_draws: bool, writes: bool) -> None:
-        """From now on, pay for what a call may do: draw without a key, or write into an input."""
-        self._may_draw |= unseen_draws
-        self._may_write |= writes
+    def __init__(self, kernel: Kernel, rank: int, thread_safe: bool) -> None:
+        self._kernel, self._rank = kernel, rank
+        self._overlaps = thread_safe and not kernel.code.findings.draws
+        self._looped: set[Any] = set()
+        """The calls that PyTorch could not batch."""
+        self._pushforwards: dict[tuple[int, ...], Passes] = {}
 
-    def _guard(self, seed: int | None) -> contextlib.AbstractContextManager[Any]:
-        return ambient.seeded(seed) if seed is not None or self._may_draw else self._turn
+    def forward(self, *arrays: np.ndarray, ctx: Any, needs_grad: Any) -> list[np.ndarray]:
+        recorded = _positions(needs_grad)
+        with self._turn(), ambient.default_modes(grad=bool(recorded)):
+            ctx.graph, outputs = self._run(self._tensors(arrays), recorded)
+            return list(map(to_array, outputs))
 
-    def _seed(self, seed: np.ndarray | None) -> int | None:
-        return None if seed is None or self._vectorized else int(seed)
+    def backward(self, grad: Any, ctx: Any, needs_grad: Any) -> tuple[np.ndarray | None, ...]:
+        graph, wanted = ctx.graph, _positions(needs_grad)
+        cotangents = [to_tensor(grad[i]) for i in self._kernel.smooth]
+        with self._turn(), ambient.default_modes(grad=True):
+            gradients = map(to_array, self._pull(graph, wanted, cotangents))
+            return tuple(replaced([None] * len(needs_grad), wanted, list(gradients)))
 
-    def forward(
-        self,
-        seed: Any,
-        weights: Any,
-        keywords: Any,
-        *inputs: Any,
-        ctx: Any,
-        needs_grad: Any,
-        statics: Pairs,
-        casts: Pairs,
-    ) -> Any:
-        recorded = _positions(needs_grad[1:])
-        arrays, tree = _flatten((weights, keywords, *inputs), casts)
-        if self._vectorized:  # A shared input needs a gradient for each element of the batch.
-            _broadcast(seed.ndim, recorded, arrays)
-        seed, named = self._seed(seed), dict(statics)
-        with self._guard(seed), ambient.default_modes(grad=bool(recorded)):
-            tensors = list(map(to_tensor, arrays))
-            sources = {i: tensors[i].requires_grad_() for i in recorded}
-            if self._may_write:  # Autograd forbids writing into a source itself.
-                for i in recorded[bisect.bisect_left(recorded, len(self._target.own_weights)) :]:
-                    tensors[i] = tensors[i].clone()
-            weights, keywords, *arguments = tree.unflatten(tensors)
-            with self._target.holding(weights, named) as fn:
-                outputs, out_tree = flatten_result(fn(*arguments, **keywords))
-            ctx.graph = _Graph(tree, sources, outputs, weights, named, seed)
-            return out_tree.unflatten(map(to_array, outputs))
+    def tangent(self, tangents: Any, *arrays: np.ndarray, needs_grad: Any) -> list[Any]:
+        wanted = tuple(_positions(needs_grad))
+        if wanted not in self._pushforwards:
+            self._pushforwards[wanted] = Passes(Pushforward(self._kernel, wanted), 0, False)
+        tensors = self._tensors([*arrays, *[tangents[i] for i in wanted]])
+        with ambient.lock, ambient.default_modes(grad=False):
+            _, moved = self._pushforwards[wanted]._run(tensors, [])
+        nothing = [None] * len(self._kernel.results)
+        return replaced(nothing, self._kernel.smooth, list(map(to_array, moved)))
 
-    def backward(self, grad: Any, ctx: Any, needs_grad: Any) -> Any:
-        graph = ctx.graph
-        wanted = _positions(needs_grad[1:])
-        # Not forward's seed, or a backward pass that draws would repeat forward's numbers.
-        seed = None if graph.seed is None else graph.seed ^ 0x9E3779B9
-        sources = [graph.sources[i] for i in wanted]
-        # torch.utils.checkpoint runs parts of a module again, so its weights go back in place.
-        with (
-            self._guard(seed),
-            ambient.default_modes(grad=torch.is_grad_enabled()),
-            self._target.holding(graph.weights, graph.statics),
-        ):
-            outputs, cotangents = [], []
-            for output, cotangent in zip(graph.outputs, jax.tree.leaves(grad), strict=True):
-                if output.requires_grad:
-                    outputs.append(output)
-                    cotangents.append(to_tensor(_conjugate(cotangent)))
-            found: Iterable[torch.Tensor | None] = [None] * len(sources)
-            if outputs:
-                found = torch.autograd.grad(
-                    outputs, sources, cotangents, retain_graph=True, allow_unused=True
-                )
-            gradients: list[np.ndarray | None] = [None] * graph.tree.num_leaves
-            for i, source, gradient in zip(wanted, sources, found, strict=True):
-                gradients[i] = _conjugate(to_array(_or_zeros(gradient, source)))
-        return None, *graph.tree.unflatten(gradients)
+    def _turn(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self._overlaps else ambient.lock
 
-    def tangent(
-        self,
-        tangents: Any,
-        seed: Any,
-        weights: Any,
-        keywords: Any,
-        *inputs: Any,
-        needs_grad: Any,
-        statics: Pairs,
-        casts: Pairs,
-    ) -> Any:
-        arrays, tree = _flatten((weights, keywords, *inputs), casts)
-        directions, _ = _flatten(tangents[1:], casts)
-        moving = _positions(needs_grad[1:])
-        if self._vectorized:
-            _broadcast(seed.ndim, moving, arrays, directions)
-        with (
-            ambient.lock,  # There is one dual level for the whole process.
-            self._guard(self._seed(seed)),
-            ambient.default_modes(grad=True),
-            forward_ad.dual_level(),
-        ):
-            tensors = list(map(to_tensor, arrays))
-            _load_forward_mode()
-            for i in moving:
-                tensors[i] = forward_ad.make_dual(tensors[i], to_tensor(directions[i]))
-            weights, keywords, *arguments = tree.unflatten(tensors)
-            with self._target.holding(weights, dict(statics)) as fn:
-                outputs, out_tree = flatten_result(fn(*arguments, **keywords))
-            moved = [_or_zeros(forward_ad.unpack_dual(y).tangent, y) for y in outputs]
-            # A tangent that autograd knows to be zero has no memory until it is cloned.
-            return out_tree.unflatten(to_array(tangent.clone()) for tangent in moved)
+    def _tensors(self, arrays: Sequence[np.ndarray]) -> list[torch.Tensor]:
+        arrays = list(arrays)
+        for i, dtype in self._kernel.code.casts:
+            arrays[i] = arrays[i].astype(dtype)
+        return list(map(to_tensor, arrays))
 
+    def _run(self, tensors: list[torch.Tensor], recorded: list[int]) -> tuple[_Graph, Tensors]:
+        rank = tensors[0].ndim - len(self._kernel.inputs[0].shape) if tensors else 0
+        graph = _Graph(tensors, batch_of(tensors, rank))
+        if not rank:
+            graph.whole = self._record(tensors, (), recorded)
+            return graph, graph.whole.outputs
+        for i in recorded:
+            tensors[i] = expanded(tensors[i], graph.batch[: rank - self._rank])
+        call, reason = _description(tensors, recorded), None
+        if call not in self._looped and 0 not in graph.batch:
+            try:
+                graph.whole = self._record(tensors, graph.batch, recorded)
+                return graph, graph.whole.outputs
+            except Exception as error:  # If the fault is the code's own, the loop raises it.
+                reason = repr(error)
+        outputs = self._loop(graph, recorded)
+        if reason is not None:
+            _logger.debug("'%s' loops over its batch: %s", self._kernel.code.target.name, reason)
+            self._looped.add(call)
+        return graph, outputs
 
-@functools.cache
-def _load_forward_mode() -> None:
-    """PyTorch's first dual tensor warns of PyTorch's own use of TorchScript."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "`torch.jit.script` is")
-        forward_ad.make_dual(torch.zeros(()), torch.zeros(()))
+    def _record(self, tensors: Tensors, batch: Shape, recorded: list[int]) -> _Run:
+        inputs = list(tensors)
+        for i in recorded:
+            inputs[i] = (inputs[i].detach() if batch else inputs[i]).requires_grad_()
+        return _Run(inputs, self._kernel(inputs, batch), batch)
+
+    def _loop(self, graph: _Graph, recorded: list[int]) -> Tensors:
+        shapes = [(*result.batch(graph.batch), *result.shape) for result in self._kernel.results]
+        totals = Totals(shapes, graph.batch)
+        for index in indices(graph.batch):
+            run = self._record([element(x, index) for x in graph.inputs], (), recorded)
+            totals.add(index, run.outputs)
+            if recorded:
+                graph.elements.append(run)
+        return totals.tensors()
+
+    def _pull(self, graph: _Graph, wanted: list[int], cotangents: Tensors) -> Tensors:
+        if graph.whole is not None:
+            try:
+                return self._pull_one(graph.whole, wanted, cotangents)
+            except RuntimeError:  # PyTorch may batch a forward pass, and not its backward.
+                if not graph.batch:
+                    raise
+            graph = _Graph(graph.inputs, graph.batch)
+            self._loop(graph, wanted)
+            self._looped.add(_description(graph.inputs, wanted))
+        totals = Totals([graph.inputs[i].shape for i in wanted], graph.batch)
+        for index, run in zip(indices(graph.batch), graph.elements, strict=True):
+            totals.add(index, self._pull_one(run, wanted, [element(c, index) for c in cotangents]))
+        return totals.tensors()
+
+    def _pull_one(self, run: _Run, wanted: list[int], cotangents: Tensors) -> Tensors:
+        kernel, rank = self._kernel, len(run.batch)
+        outputs = [run.outputs[i] for i in kernel.smooth]
+        if not is_connected(outputs) and any(cotangent.any() for cotangent in cotangents):
+            kernel.check_differentiable(run.inputs, run.batch)
+        if rank:
+            pairs = zip(cotangents, outputs, strict=True)
+            cotangents = [expanded(cotangent, y.shape[:rank]) for cotangent, y in pairs]
+        with kernel.code.backward_scope(run.inputs, run.batch):
+            return pull(outputs, [run.inputs[i] for i in wanted], cotangents)
 
 
-def _flatten(arguments: Any, casts: Pairs) -> tuple[list[np.ndarray], PyTreeDef]:
-    arrays, tree = jax.tree.flatten(arguments)
-    for i, dtype in casts:
-        arrays[i] = arrays[i].astype(dtype)
-    return arrays, tree
+def _positions(flags: Sequence[bool]) -> list[int]:
+    return list(itertools.compress(itertools.count(), flags))
 
 
-def _positions(flags: Any) -> list[int]:
-    return list(itertools.compress(itertools.count(), jax.tree.leaves(flags)))
-
-
-def _broadcast(rank: int, positions: Sequence[int], *groups: list[np.ndarray]) -> None:
-    """Give the arrays at `positions` of each group the whole batch of all the groups."""
-    batch = np.broadcast_shapes(*(x.shape[:rank] for group in groups for x in group))
-    for group, i in itertools.product(groups, positions):
-        if group[i].shape[:rank] != batch:
-            group[i] = np.broadcast_to(group[i], batch + group[i].shape[rank:]).copy()
-
-
-def _conjugate(array: np.ndarray) -> np.ndarray:
-    """JAX's cotangents are the conjugates of PyTorch's."""
-    return np.asarray(array.conj()) if array.dtype.kind == "c" else array
-
-
-def _or_zeros(derivative: torch.Tensor | None, like: torch.Tensor) -> torch.Tensor:
-    return torch.zeros_like(like) if derivative is None else derivative
+def _description(tensors: Tensors, recorded: list[int]) -> Any:
+    return *[tensor.shape for tensor in tensors], *recorded

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 Casts = Mapping[np.dtype, np.dtype]
+Tensors = Sequence[torch.Tensor]
 
 INDEX_CASTS: Casts = {np.dtype(np.int32): np.dtype(np.int64)}
 
@@ -18,26 +19,36 @@ class Target:
 
     input_casts: Casts = INDEX_CASTS
     """The dtypes that inputs stand for while x64 is off."""
-    originals: Mapping[int, Any] = types.MappingProxyType({})
-    """The user's own tensors, by id, which the code must not reach."""
+    weights: Tensors = ()
+    """The tensor that each of a call's weights replaces: the parameters, then the state."""
+    state: range = range(0)
+    """Which of the weights are state."""
+    returns_state = False
+    needs_audit = False
+    """Whether a call wrote to something that `audit` has not yet found harmless."""
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
-        self._fn = fn
-        named = fn.func if isinstance(fn, functools.partial) else fn
+    def __init__(self, code: Any) -> None:
+        self.code = code
+        named = code.func if isinstance(code, functools.partial) else code
         self.name: str = getattr(named, "__name__", type(named).__name__)
-        self.own_weights: list[Any] = []
-        """The tensor that each leaf of a call's weights replaces."""
 
-    def holding(
-        self, weights: Any, statics: Mapping[str, Any]
-    ) -> contextlib.AbstractContextManager[Callable[..., Any]]:
-        """The function of a call's input tensors, for as long as its weights are in place."""
-        return contextlib.nullcontext(functools.partial(self._fn, **statics))
+    def holding(self, weights: Tensors) -> contextlib.AbstractContextManager[Callable[..., Any]]:
+        """The function of a call's arguments, for as long as its weights are in place."""
+        return contextlib.nullcontext(self.code)
 
-    def with_state(self, output: Any, weights: Any, statics: Mapping[str, Any]) -> Any:
+    def with_state(self, output: Any, weights: Sequence[Any]) -> Any:
         """The op's whole result, where the code itself returns `output`."""
         return output
 
-    def scratch(self) -> "Target":
-        """A stand-in for a trial run, which may leave fake tensors in its caches."""
-        return self
+    def forbidden(self) -> dict[int, str]:
+        """The error for each tensor, by id, that the code must not reach."""
+        return {}
+
+    def audit(
+        self,
+        weights: Tensors,
+        inputs: Tensors,
+        seed: int,
+        call: Callable[[Callable[..., Any], Tensors], Any],
+    ) -> None:
+        """Refuse code that needs to remember something from one `call` to the next."""

@@ -1,16 +1,8 @@
 """Between NumPy arrays and PyTorch tensors."""
 
-import collections
-import functools
-import numbers
-from collections.abc import Mapping
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from jax.tree_util import PyTreeDef
 from torch._subclasses.fake_tensor import FakeTensor
 
 # PyTorch cannot exchange these with NumPy, so they cross as integers of their size.
@@ -55,34 +47,13 @@ def numpy_dtype(tensor: torch.Tensor) -> np.dtype:
         raise TypeError(f"JAX has no dtype for {tensor.dtype}. Convert the tensor.") from None
 
 
-def flatten_result(result: Any) -> tuple[list[torch.Tensor], PyTreeDef]:
-    """The tensors that PyTorch code returned, and a structure that JAX knows."""
-    leaves, tree = jax.tree.flatten(result)
-    for leaf in leaves:
-        if not isinstance(leaf, torch.Tensor):
-            return jax.tree.flatten(_as_pytree(result))
-    return leaves, tree
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _as_pytree(result: Any) -> Any:
-    return jax.tree.map(_opened, result)
-
-
-def _opened(leaf: Any) -> Any:
-    if isinstance(leaf, torch.Tensor):
-        return leaf
-    if isinstance(leaf, numbers.Number | np.ndarray | np.generic):
-        return to_tensor(np.array(leaf))
-    if isinstance(leaf, Mapping):
-        return _as_pytree(dict(leaf))
-    if isinstance(leaf, tuple) and hasattr(leaf, "n_fields"):  # As from torch.sort.
-        return _named_tuple(type(leaf))(*_as_pytree(tuple(leaf)))
-    raise TypeError(
-        f"the result holds a {type(leaf).__name__}. Return tensors, or tuples, lists and dicts of "
-        "them."
-    )
-
-
-@functools.cache
-def _named_tuple(kind: Any) -> Any:
-    return collections.namedtuple(kind.__name__, kind.__match_args__)
+def memory_of(tensor: torch.Tensor) -> int:
+    """An identity that a tensor shares with its views, `.data` and `.detach()`."""
+    try:
+        return tensor.untyped_storage()._cdata
+    except (RuntimeError, ValueError):  # Sparse, batched and uninitialised tensors show none.
+        return id(tensor)
