@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -10,30 +10,35 @@ lock = threading.RLock()
 """Held by PyTorch code that may touch a generator or another global, whatever its op."""
 
 
-class _NoFastPath:
-    """Turns off the inference path of PyTorch's attention layers while any call runs.
+class _SwitchedOff:
+    """Holds a switch of the whole process off for as long as any thread is inside."""
 
-    That path zeroes padded positions, so a value would depend on whether JAX differentiates it.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._calls, self._was_enabled = threading.Lock(), 0, True
+    def __init__(self, read: Callable[[], bool], write: Callable[[bool], None]) -> None:
+        self._read, self._write = read, write
+        self._lock, self._inside, self._was_on = threading.Lock(), 0, True
 
     def __enter__(self) -> None:
         with self._lock:
-            if not self._calls:
-                self._was_enabled = torch.backends.mha.get_fastpath_enabled()
-                torch.backends.mha.set_fastpath_enabled(False)
-            self._calls += 1
+            if not self._inside:
+                self._was_on = self._read()
+                self._write(False)
+            self._inside += 1
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
-            self._calls -= 1
-            if not self._calls:
-                torch.backends.mha.set_fastpath_enabled(self._was_enabled)
+            self._inside -= 1
+            if not self._inside:
+                self._write(self._was_on)
 
 
-_no_fast_path = _NoFastPath()
+# The attention layers' inference path zeroes padded positions, so with it a value would depend on
+# whether JAX differentiates it.
+_no_fast_path = _SwitchedOff(
+    torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled
+)
+
+no_vmap_warning = _SwitchedOff(lambda: True, torch._C._functorch._set_vmap_fallback_warning_enabled)
+"""PyTorch warns of each operator that its vmap loops over, which still beats a loop of calls."""
 
 
 @contextlib.contextmanager

@@ -40,7 +40,8 @@ class Arguments:
                     "an input is a Tensor, but inputs are JAX or NumPy arrays. "
                     "Pass tensor.numpy(force=True)."
                 )
-            if can_register(leaf) and holds(leaf, _ARRAYS):
+            kinds = _ARRAYS if dataclasses.is_dataclass(leaf) else jax.Array
+            if can_register(leaf) and holds(leaf, kinds):
                 register(type(leaf))
                 return cls.split(inputs, keywords)
         statics = {name: value for name, value in keywords.items() if name not in traced}

@@ -1,13 +1,13 @@
 """Batches of tensors: each has the same number of leading axes, of size 1 where it is shared."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from jaxops.torch import _ambient as ambient
 from jaxops.torch._target import Tensors
 from jaxops.torch._tensors import is_inexact
 from jaxops.torch._watch import OnFunction
@@ -35,7 +35,7 @@ def indices(batch: Shape) -> Iterator[Shape]:
 
 
 def element(tensor: torch.Tensor, index: Shape) -> torch.Tensor:
-    return tensor[tuple(0 if size == 1 else i for i, size in zip(index, tensor.shape))]  # noqa: B905
+    return tensor[tuple(0 if tensor.shape[axis] == 1 else i for axis, i in enumerate(index))]
 
 
 class Totals:
@@ -65,12 +65,9 @@ class Totals:
 
 def vmapped(fn: Function, tensors: Tensors, rank: int) -> Tensors:
     """`fn` of every element, in one call. An axis that all the tensors share stays of size 1."""
-    with (
-        warnings.catch_warnings(),
-        # A checkpoint would run again in the backward pass, outside this vmap.
-        torch.autograd.graph.disable_saved_tensors_hooks("vmap cannot batch a checkpoint"),
-    ):
-        warnings.filterwarnings("ignore", "There is a performance drop")
+    # A checkpoint would run again in the backward pass, outside this vmap.
+    no_checkpoint = torch.autograd.graph.disable_saved_tensors_hooks("cannot batch a checkpoint")
+    with no_checkpoint, ambient.no_vmap_warning:
         return _vmapped(fn, tensors, rank)
 
 

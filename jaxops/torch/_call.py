@@ -98,9 +98,8 @@ def _result_types(kernel: Kernel, rank: int, *operands: Any) -> list[jax.ShapeDt
 
 
 def _is_on_mesh(operand: Any) -> bool:
-    """Whether a batch may be spread over devices, which the bridge can only do if it sees it."""
-    mesh = jax.typeof(operand).sharding.mesh
-    return len(mesh.manual_axes) < len(mesh.axis_names)
+    """On an explicit mesh the bridge spreads a batch over the devices, if it sees the batch."""
+    return bool(jax.typeof(operand).sharding.mesh.explicit_axes)
 
 
 def _map_axes(fn: Callable[..., Arrays], rank: int) -> Callable[..., Arrays]:

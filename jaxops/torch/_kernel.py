@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -119,8 +119,8 @@ class Code(Kernel):
                 outputs = run()
         else:
             outputs = run() if self.findings.is_conclusive else _random.refusing_draws(run)
-        if self.target.needs_audit:
-            self._audit(tensors, batch)
+        if writes := self.target.pop_writes():
+            self._audit(tensors, batch, writes)
         return outputs
 
     @contextlib.contextmanager
@@ -185,7 +185,7 @@ class Code(Kernel):
             self._batches_gradients.add(hidden)
         return [expanded(output, batch) for output in outputs]
 
-    def _audit(self, tensors: Tensors, batch: Shape) -> None:
+    def _audit(self, tensors: Tensors, batch: Shape, noticed: Collection[str] = ()) -> None:
         def call(fn: Callable[..., Any], arrays: Tensors) -> Any:
             outputs, tree = call_flat(fn, self.arguments, arrays)
             return tree.unflatten(outputs)
@@ -193,7 +193,7 @@ class Code(Kernel):
         first = [element(tensor.detach(), (0,) * len(batch)) for tensor in tensors]
         seed = _first(first[0]) if self.has_seed else 0
         with ambient.default_modes(grad=False):
-            self.target.audit(first[self._weights], first[self._arrays], seed, call)
+            self.target.audit(first[self._weights], first[self._arrays], seed, call, noticed)
         self._is_audited = True
 
     def _reordered(self, outputs: Tensors, tree: PyTreeDef) -> Tensors:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ class ModuleTarget(Target):
 
     def __init__(self, source: ModuleCopy, method: str, is_train: bool) -> None:
         self._source, self._method, self.returns_state = source, method, is_train
+        self.infer_keywords = {"is_train": is_train}
         self._names = [*source.params, *source.state]
         self.weights = [*source.params.values(), *source.state.values()]
         self.state = range(len(source.params), len(self.weights))
@@ -78,9 +79,9 @@ class ModuleTarget(Target):
                     f"Call module.train({is_train}) before from_torch_module."
                 )
 
-    @property
-    def needs_audit(self) -> bool:  # type: ignore[override]
-        return bool(self._unaudited)
+    def pop_writes(self) -> Collection[str]:
+        writes, self._unaudited = self._unaudited, set()
+        return writes
 
     @contextlib.contextmanager
     def holding(self, weights: Tensors) -> Iterator[Callable[..., Any]]:
@@ -152,6 +153,7 @@ class ModuleTarget(Target):
         inputs: Tensors,
         seed: int,
         call: Callable[[Callable[..., Any], Tensors], Any],
+        noticed: Collection[str],
     ) -> None:
         def next_weights(result: Any) -> Tensors:
             if not self.returns_state:
@@ -160,8 +162,7 @@ class ModuleTarget(Target):
 
         run = functools.partial(call, self._call)
         self._harmless |= audit(self._visit, run, weights, next_weights, inputs, seed)
-        self._harmless |= self._unaudited
-        self._unaudited = set()
+        self._harmless.update(noticed)
 
     @contextlib.contextmanager
     def _visit(self, weights: Tensors) -> Iterator[Visit]:

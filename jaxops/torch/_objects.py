@@ -16,6 +16,7 @@ import torch
 _ATOMS = (int, float, complex, str, bytes, type(None), types.ModuleType, np.generic)
 _OPAQUE_PACKAGES = (sys.stdlib_module_names | {"jax", "jaxlib", "jaxops", "numpy"}) - {"__main__"}
 _OPEN_TYPES = (types.SimpleNamespace, collections.UserDict, collections.UserList)
+_THREADING = ("_thread", "threading", "queue")
 _LIBRARY_PATHS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
@@ -27,7 +28,8 @@ class Variables(MutableMapping[str, Any]):
 
     def _slot(self, name: str) -> tuple[Any, str]:
         if isinstance(self._owner, types.FunctionType):
-            return self._owner.__closure__[self._names.index(name)], "cell_contents"  # type: ignore[index]
+            cells = self._owner.__closure__ or ()
+            return cells[self._owner.__code__.co_freevars.index(name)], "cell_contents"
         return self._owner, name
 
     def __getitem__(self, name: str) -> Any:
@@ -96,7 +98,10 @@ def _stores(value: Any, into_code: bool) -> Iterator[Any]:
     """The mappings that hold an object's attributes and variables."""
     kind = type(value)
     if kind is types.FunctionType:
-        yield Variables(value, list(value.__code__.co_freevars))
+        cells = Variables(value, list(value.__code__.co_freevars))
+        # A copied closure shares its plain variables with the original, whose owner may set them.
+        held = [name for name, item in cells.items() if not isinstance(item, _ATOMS)]
+        yield cells if into_code else Variables(value, held)
         if into_code and not _is_library(value.__module__):
             yield Variables(value.__globals__, sorted(_names_in(value.__code__)))
             yield vars(value)
@@ -106,7 +111,9 @@ def _stores(value: Any, into_code: bool) -> Iterator[Any]:
     elif _has_open_attributes(value):
         with contextlib.suppress(TypeError):
             yield vars(value)
-        members = (m for base in kind.__mro__ if "__slots__" in vars(base) for m in vars(base).values())
+        members = (
+            m for base in kind.__mro__ if "__slots__" in vars(base) for m in vars(base).values()
+        )
         if slots := [m.__name__ for m in members if type(m) is types.MemberDescriptorType]:
             yield Variables(value, slots)
 
@@ -132,11 +139,15 @@ def _parts(path: str, value: Any, into_code: bool) -> Iterator[tuple[str, Any]]:
 
 
 def _has_open_attributes(value: Any) -> bool:
-    """A lock's or a logger's attributes are its own business. A lazy module changes its class."""
+    """Whether setting an object's attributes back would leave it as it was."""
     if isinstance(value, torch.Tensor | Variables | torch.nn.modules.lazy.LazyModuleMixin):
-        return False
+        return False  # A lazy module changes its class as well.
     package = str(type(value).__module__).partition(".")[0]
-    return isinstance(value, _OPEN_TYPES) or package not in _OPAQUE_PACKAGES
+    if package in _OPAQUE_PACKAGES and not isinstance(value, _OPEN_TYPES):
+        return False
+    # An object with a lock or a thread, such as a metrics writer, may be changing meanwhile.
+    attributes = list(getattr(value, "__dict__", {}).values())
+    return not any(type(item).__module__ in _THREADING for item in attributes)
 
 
 def _is_code(kind: type, name: str) -> bool:

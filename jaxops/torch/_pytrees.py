@@ -43,7 +43,9 @@ def _opened(leaf: Any) -> Any:
         return _as_pytree(dict(leaf))
     if isinstance(leaf, tuple) and hasattr(leaf, "n_fields"):  # As from torch.sort.
         return _named_tuple(type(leaf))(*_as_pytree(tuple(leaf)))
-    if can_register(leaf):
+    # An object of NumPy arrays alone, such as a sparse matrix, is some other library's.
+    is_foreign = holds(leaf, np.ndarray) and not holds(leaf, torch.Tensor)
+    if dataclasses.is_dataclass(type(leaf)) or (is_record(leaf) and not is_foreign):
         register(type(leaf))
         return _as_pytree(leaf)
     raise TypeError(

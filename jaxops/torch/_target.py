@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import types
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,8 @@ class Target:
     state: range = range(0)
     """Which of the weights are state."""
     returns_state = False
-    needs_audit = False
-    """Whether a call wrote to something that `audit` has not yet found harmless."""
+    infer_keywords: Mapping[str, Any] = types.MappingProxyType({})
+    """What `infer` may name beside the call's own keywords."""
 
     def __init__(self, code: Any) -> None:
         self.code = code
@@ -44,11 +45,20 @@ class Target:
         """The error for each tensor, by id, that the code must not reach."""
         return {}
 
+    def pop_writes(self) -> Collection[str]:
+        """What calls have written since the last time, unless it is known to be harmless."""
+        return ()
+
     def audit(
         self,
         weights: Tensors,
         inputs: Tensors,
         seed: int,
         call: Callable[[Callable[..., Any], Tensors], Any],
+        noticed: Collection[str],
     ) -> None:
-        """Refuse code that needs to remember something from one `call` to the next."""
+        """Refuse code that needs to remember something from one `call` to the next.
+
+        Args:
+            noticed: What such a call has just written.
+        """

@@ -1,5 +1,6 @@
 """A trial run while tracing, which finds the result's shapes and what else the code does."""
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -22,7 +23,13 @@ from jaxops.torch._watch import Watch
 
 _fake_logger = logging.getLogger(FakeTensorMode.__module__)
 
+_MADE_UP = (
+    "Raised in a trial run on made-up values, which finds the result's shapes. If only the values "
+    "are at fault, pass better ones as `example_inputs`, or declare the shapes with `infer`."
+)
+
 Structs = Sequence[jax.ShapeDtypeStruct]
+Values = Sequence[np.ndarray | None]
 
 
 class Trial(NamedTuple):
@@ -37,13 +44,13 @@ def try_out(
     target: Target,
     arguments: Arguments,
     structs: Structs,
-    values: Callable[[], Sequence[np.ndarray | None]],
+    values: Callable[[], Sequence[Values]],
 ) -> Trial:
     """Run the code on fake tensors, or else on real ones, and undo whatever it changed.
 
     Args:
         structs: The weights and then the arrays, in the dtypes that the code sees.
-        values: Gives the numbers for each of those, where some are at hand.
+        values: Gives sets of numbers for those, best first. What one lacks is made up.
     """
     with _random.seeded(0), ambient.default_modes(grad=False):
         was_disabled, _fake_logger.disabled = _fake_logger.disabled, True
@@ -59,32 +66,25 @@ def try_out(
 
 
 def _try_real(
-    target: Target, arguments: Arguments, structs: Structs, values: Sequence[np.ndarray | None]
+    target: Target, arguments: Arguments, structs: Structs, candidates: Sequence[Values]
 ) -> Trial:
-    def attempt(integer: int) -> Trial:
-        def make() -> Tensors:
-            return [_example(s, value, integer) for s, value in zip(structs, values, strict=True)]
+    failures = []
+    for values in candidates:
+        made_up = [struct for struct, value in zip(structs, values, strict=True) if value is None]
+        # Zero is the safest index, but no length or divisor.
+        for integer in (0, 1) if any(s.dtype.kind in "biu" for s in made_up) else (0,):
+            make = functools.partial(_examples, structs, values, integer)
+            try:
+                return _observe(target, arguments, make, is_conclusive=False)
+            except Exception as error:
+                if made_up:
+                    error.add_note(_MADE_UP)
+                failures.append(error)
+    raise failures[0]
 
-        return _observe(target, arguments, make, is_conclusive=False)
 
-    made_up = [struct for struct, value in zip(structs, values, strict=True) if value is None]
-    try:
-        return attempt(integer=0)
-    except Exception as error:
-        if not made_up:
-            raise
-        failure = error
-    if any(struct.dtype.kind in "biu" for struct in made_up):
-        try:
-            return attempt(integer=1)  # Zero is the safest index, but no length or divisor.
-        except Exception:
-            pass
-    failure.add_note(
-        "Raised in a trial run on made-up values, which finds the result's shapes. If only the "
-        "values are at fault, pass better ones as `example_inputs`, or declare the shapes with "
-        "`infer`."
-    )
-    raise failure
+def _examples(structs: Structs, values: Values, integer: int) -> list[torch.Tensor]:
+    return [_example(s, value, integer) for s, value in zip(structs, values, strict=True)]
 
 
 def _fakes(structs: Structs) -> list[torch.Tensor]:
@@ -118,7 +118,7 @@ def _observe(
             watch.note_use(leaves)
             results = [jax.ShapeDtypeStruct(tuple(t.shape), numpy_dtype(t)) for t in leaves]
         finally:
-            assigned = snapshot.restore()
+            assigned = snapshot.restore().union(target.pop_writes())
             watch.undo()
         if not results:
             raise TypeError(
@@ -128,7 +128,7 @@ def _observe(
             is_conclusive,
             draws=watch.has_drawn,
             writes_inputs=not is_conclusive or bool(watch.written & inputs),
-            writes_elsewhere=bool(assigned or watch.written - inputs or target.needs_audit),
+            writes_elsewhere=bool(assigned or watch.written - inputs),
         )
         return Trial(results, tree, watch.used_draw, findings)
 

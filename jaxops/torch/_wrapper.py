@@ -1,6 +1,7 @@
 """PyTorch code as a function of JAX arrays: what is settled once for each kind of call."""
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from jaxops.torch._primitive import bind
 from jaxops.torch._random import needs_key
 from jaxops.torch._target import Target
 from jaxops.torch._tensors import NUMPY_DTYPES, TORCH_DTYPES, to_array
-from jaxops.torch._trial import Structs, Trial, try_out
+from jaxops.torch._trial import Structs, Trial, Values, try_out
 
 _MOST_PLANS = 256
 _SEED = jax.ShapeDtypeStruct((), np.uint32)
@@ -123,12 +124,10 @@ class Wrapper:
         if self._infer is None:
             trial = self._trial(arguments, operands, structs, casts)
         else:
-            count = len(self._target.weights)
-            output = call_infer(self._infer, *arguments.join(structs[count:]))
+            inputs, keywords = arguments.join(structs[len(self._target.weights) :])
+            output = call_infer(self._infer, inputs, {**keywords, **self._target.infer_keywords})
             leaves, tree = jax.tree.flatten(self._target.with_state(output, structs))
-            # The bridge says what is wrong with anything but a shape and a dtype.
-            leaves = jax.eval_shape(declare_only(self._target.name, infer=lambda: leaves))
-            trial = Trial(leaves, tree, None, Findings())
+            trial = Trial(list(map(_declared, leaves)), tree, None, Findings())
         if trial.draw and not has_seed:
             raise ValueError(needs_key(trial.draw))
         canonical = jax.dtypes.canonicalize_dtype
@@ -171,16 +170,22 @@ class Wrapper:
         results = [s.update(dtype=narrowed.get(s.dtype, s.dtype)) for s in trial.results]
         return trial._replace(results=results)
 
-    def _values(self, arguments: Arguments, operands: Arrays) -> list[np.ndarray | None]:
-        """Each operand's own numbers, or else the module's or the example's, or else `None`."""
+    def _values(self, arguments: Arguments, operands: Arrays) -> list[Values]:
+        """The operands' own numbers where they are at hand; then the module's and the examples'."""
         examples = dict(jax.tree.leaves_with_path(self._examples))
-        fallbacks = [*self._target.weights, *map(examples.get, arguments.paths())]
-        values = []
-        for operand, fallback in zip(operands, fallbacks, strict=True):
-            value = operand.to_concrete_value() if isinstance(operand, jax.core.Tracer) else operand
-            value = fallback if value is None else value
-            values.append(to_array(value) if isinstance(value, torch.Tensor) else value)
-        return [None if value is None else np.asarray(value) for value in values]
+        given = [*self._target.weights, *map(examples.get, arguments.paths())]
+        fallbacks, own = list(map(_numbers, given)), list(map(_numbers, operands))
+        if all(value is None for value in own):
+            return [fallbacks]
+        return [[b if a is None else a for a, b in zip(own, fallbacks, strict=True)], fallbacks]
+
+
+def _numbers(value: Any) -> np.ndarray | None:
+    if isinstance(value, jax.core.Tracer):
+        value = value.to_concrete_value()
+    if isinstance(value, torch.Tensor):
+        return to_array(value)
+    return None if value is None else np.asarray(value)
 
 
 def declare_only(name: str, **options: Any) -> Callable[..., Any]:
@@ -197,6 +202,14 @@ def _run(plan: _Plan, operands: Arrays) -> Any:
         pairs = zip(operands, plan.missing_axes, strict=True)
         operands = [jnp.expand_dims(x, range(count)) for x, count in pairs]
     return plan.call.kernel.code.out_tree.unflatten(bind(plan.call, operands))
+
+
+def _declared(leaf: Any) -> jax.ShapeDtypeStruct:
+    if not (hasattr(leaf, "shape") and hasattr(leaf, "dtype")):
+        raise TypeError(
+            f"`infer` returned {leaf!r}. Return jax.ShapeDtypeStruct(shape, dtype) for each result."
+        )
+    return jax.ShapeDtypeStruct(tuple(map(operator.index, leaf.shape)), leaf.dtype)
 
 
 def _struct(operand: Any) -> jax.ShapeDtypeStruct:

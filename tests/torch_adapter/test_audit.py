@@ -95,8 +95,9 @@ def test_a_buffer_lasts_only_in_training():
 def test_a_write_that_only_some_values_cause(write, name):
     module = module_of(lambda m, x: write(m, x) if x[0] > 5 else x)
     apply, params, _ = jaxops_torch.from_torch_module(module)
-    assert_close(apply(params, normal(3)), normal(3))
-    assert_fails(apply, params, np.float32([100, 0, 0]), match=f"writes to `{name}`")
+    for _ in range(2):
+        assert_close(apply(params, normal(3)), normal(3))
+        assert_fails(apply, params, np.float32([100, 0, 0]), match=f"writes to `{name}`")
 
 
 def masked(m, x):

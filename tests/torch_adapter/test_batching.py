@@ -182,7 +182,7 @@ def test_an_elements_own_error_arrives_as_itself():
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
-def test_a_batch_on_a_mesh_stays_sharded(make_mesh, kind):
+def test_a_batch_on_a_mesh(make_mesh, kind):
     apply, params, _ = jaxops_torch.from_torch_module(nn.Linear(3, 2))
     params, x = jax.device_get(params), normal(8, 3)
 

@@ -199,3 +199,11 @@ def test_the_older_weight_norm():
     with pytest.warns(FutureWarning):
         module = nn.utils.weight_norm(nn.Linear(4, 2))
     assert_matches_module(jaxops_torch.from_torch_module, module, normal(3, 4))
+
+
+def test_a_closures_plain_variables_stay_its_owners():
+    scale = 1
+    apply, params, _ = jaxops_torch.from_torch_module(Wrapped(lambda m, x: x * scale))
+    assert apply(params, 1.0) == 1
+    scale = 2
+    assert (apply(params, 1.0), scale) == (2, 2)

@@ -1,6 +1,8 @@
 """Stock Transformers architectures, built tiny from their configs and called with defaults."""
 
 import functools
+import pathlib
+import runpy
 
 import jax
 import jax.numpy as jnp
@@ -144,9 +146,22 @@ def test_per_example_gradients(make):
     apply, params, _ = jaxops_torch.from_torch_module(model)
     labels = CALLS[make]["labels"]
     each = jax.grad(lambda p, ids, labels: apply(p, ids[None], labels=labels[None]).loss)
-    grads = jax.block_until_ready(jax.jit(jax.vmap(each, (None, 0, 0)))(params, IDS, labels))
+    step = jax.jit(jax.vmap(each, (None, 0, 0)))
+    jax.block_until_ready(step(params, IDS, labels))
+    calls.clear()
+    grads = jax.block_until_ready(step(params, IDS, labels))
     assert len(calls) == 1
     for i in range(2):
         loss = model(**tensors({"input_ids": IDS[i : i + 1], "labels": labels[i : i + 1]})).loss
         expected = torch.autograd.grad(loss, list(model.parameters()))
         assert_close([grads[name][i] for name, _ in model.named_parameters()], numpy(expected))
+
+
+def test_the_soft_prompt_example(default_promotion):
+    pytest.importorskip("optax")
+    example = runpy.run_path(str(pathlib.Path(__file__).parents[2] / "examples/soft_prompt.py"))
+    config = hf.GPT2Config(n_embd=32, n_layer=1, n_head=2, initializer_range=0.5, **TOKENS)
+    model, target = hf.GPT2LMHeadModel(config).eval(), [3, 9, 4]
+    prompt = example["optimise"](model, target, steps=100)
+    options = {"max_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
+    assert model.generate(inputs_embeds=tensor(prompt)[None], **options).tolist() == [target]

@@ -123,3 +123,14 @@ def test_shapes_follow_values_only_outside_jit():
     op = jaxops_torch.from_torch(lambda x: x[x > 0])
     assert [len(op(np.float32(x))) for x in ([1, 2], [1, -2])] == [2, 1]
     assert_fails(jax.jit(op), np.float32([1, 2]), match="shapes that do not depend on values")
+
+
+def test_values_that_fail_in_the_trial_run_fail_in_the_call():
+    def checked_root(x):
+        if x < 0:
+            raise ArithmeticError
+        return x.sqrt()
+
+    with pytest.raises(ArithmeticError) as caught:
+        jaxops_torch.from_torch(checked_root)(-1.0)
+    assert "forward pass" in caught.value.__notes__[0]
