@@ -37,6 +37,11 @@ _no_fast_path = _SwitchedOff(
     torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled
 )
 
+no_flash_attention = _SwitchedOff(
+    torch.backends.cuda.flash_sdp_enabled, torch.backends.cuda.enable_flash_sdp
+)
+"""The CPU's fused attention obeys this too. It has no vmap rule, forward mode or second order."""
+
 no_vmap_warning = _SwitchedOff(lambda: True, torch._C._functorch._set_vmap_fallback_warning_enabled)
 """PyTorch warns of each operator that its vmap loops over, which still beats a loop of calls."""
 

@@ -51,7 +51,7 @@ def audit(
     carried, _, written = history(weights, first)
     if not written:
         return set()
-    second = [_perturbed(tensor) for tensor in inputs], seed ^ 1
+    second: tuple[Tensors, int] = [_perturbed(tensor) for tensor in inputs], seed ^ 1
     try:
         _, ours, left_by_ours = history(carried, second)
     except Exception:  # The other values are outside the module's domain.

@@ -93,6 +93,6 @@ def refusing_requires_grad() -> OnFunction:
     def observe(func: Any, args: Any, kwargs: Any) -> None:
         is_read = func == torch.Tensor.requires_grad.__get__
         if is_read and torch._C._functorch.is_batchedtensor(args[0]):
-            raise UnbatchableError
+            raise UnbatchableError("the code reads `requires_grad`")
 
     return OnFunction(observe)

@@ -2,7 +2,6 @@
 
 import enum
 import types
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -59,7 +58,7 @@ class Constant:
             return twin
         return value
 
-    def _key_of(self, value: Any, parents: tuple[int, ...]) -> Hashable:
+    def _key_of(self, value: Any, parents: tuple[int, ...]) -> object:
         kind = type(value)
         if isinstance(value, _PLAIN):
             return kind, value

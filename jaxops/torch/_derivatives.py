@@ -38,7 +38,7 @@ class Pullback(Kernel):
             primals = replaced(tensors[:count], self._wanted, sources)
             outputs = _smooth(inner, primals, batch)
             if not is_connected(outputs):
-                inner.check_differentiable(primals, batch)
+                inner.check_differentiable(primals, batch, inner.smooth)
             # Only a cotangent that requires a gradient makes once_differentiable leave its mark.
             cotangents = [
                 as_source(expanded(cotangent, y.shape[: len(batch)]).to(y.dtype))
@@ -76,7 +76,7 @@ class Pushforward(Kernel):
                 with self.code.backward_scope(at(sources), batch):
                     return push_by_pulling(outputs, sources, tangents)
         if all(tangent is None for tangent in moved):
-            inner.check_differentiable(tensors[:count], batch)
+            inner.check_differentiable(tensors[:count], batch, inner.smooth)
         return [
             _zeros(result, batch) if tangent is None else tangent
             for result, tangent in zip(self.results, moved, strict=True)

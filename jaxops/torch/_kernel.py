@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -31,6 +32,9 @@ from jaxops.torch._target import Target, Tensors
 from jaxops.torch._tensors import is_inexact
 
 _BACKWARD_STREAM = 0x9E3779B9  # So that a backward pass does not draw forward's numbers again.
+# vmap loops over fused attention, and the backward pass of that loop is quadratic in the batch.
+# Plain attention is quadratic in the keys instead: up to this many, it is as small as other layers.
+_SHORT_ATTENTION = 256
 
 
 class ResultChangedError(ValueError):
@@ -64,6 +68,8 @@ class Findings:
     draws: bool = True
     writes_inputs: bool = True
     writes_elsewhere: bool = True
+    attention_length: int = 0
+    """The most keys in a call of fused attention, or 0 if none was seen."""
 
 
 class Kernel:
@@ -73,12 +79,14 @@ class Kernel:
     """The kernel that runs the user's code. Its inputs come first."""
     inputs: Sequence[jax.ShapeDtypeStruct]
     results: Sequence[Result]
+    usages: frozenset[frozenset[int]] = frozenset()
+    """The sets of outputs from which gradients have been taken, where there is a choice."""
 
     def __call__(self, tensors: Tensors, batch: Shape) -> Tensors:
         raise NotImplementedError
 
-    def check_differentiable(self, tensors: Tensors, batch: Shape) -> None:
-        """Called when no output depends on the differentiated inputs, before giving zeros."""
+    def check_differentiable(self, tensors: Tensors, batch: Shape, used: Iterable[int]) -> None:
+        """Called before giving zeros, when no `used` output depends on a differentiated input."""
 
     @functools.cached_property
     def smooth(self) -> list[int]:
@@ -108,7 +116,7 @@ class Code(Kernel):
         first_array = self.has_seed + len(self.target.weights)
         self._weights, self._arrays = slice(self.has_seed, first_array), slice(first_array, None)
         self._is_audited = self.findings.is_conclusive and not self.findings.writes_elsewhere
-        self._batches_gradients: set[tuple[bool, ...]] = set()
+        self._vmapped_kinds: set[object] = set()
 
     def __call__(self, tensors: Tensors, batch: Shape) -> Tensors:
         if not self._is_audited:
@@ -133,15 +141,16 @@ class Code(Kernel):
                 stack.enter_context(self.target.holding(tensors[self._weights]))
             yield
 
-    def check_differentiable(self, tensors: Tensors, batch: Shape) -> None:
+    def check_differentiable(self, tensors: Tensors, batch: Shape, used: Iterable[int]) -> None:
         state = [self.has_seed + i for i in self.target.state]
         sources = [
             tensor.detach().requires_grad_(is_inexact(tensor) and i not in state)
             for i, tensor in enumerate(tensors)
         ]
         with ambient.default_modes(grad=True):
-            if is_connected(self(sources, batch)):
-                return
+            outputs = self(sources, batch)
+        if is_connected([outputs[i] for i in used]):
+            return
         raise ValueError(
             "PyTorch's autograd connects the result to none of the inputs, as after `.detach()`, "
             "`.numpy()` or `no_grad`, so it has no derivative. Keep the computation in PyTorch; "
@@ -162,28 +171,30 @@ class Code(Kernel):
         return outputs
 
     def _run_batch(self, tensors: Tensors, batch: Shape) -> Tensors:
-        if self.is_vectorized:
-            return [expanded(output, batch) for output in self._run(tensors, batch)]
-        tensors = list(tensors)
-        has_own_seeds = self.has_seed and tensors[0].numel() > 1
+        run = self._run if self.is_vectorized else self._run_vmapped
+        return [expanded(output, batch) for output in run(tensors, batch)]
+
+    def _run_vmapped(self, tensors: Tensors, batch: Shape) -> Tensors:
+        inputs, rank = list(tensors), len(batch)
+        has_own_seeds = self.has_seed and inputs[0].numel() > 1
         before = has_own_seeds and _random.fingerprint()
         if self.has_seed:
-            tensors[0] = tensors[0].new_zeros((1,) * len(batch))
+            inputs[0] = inputs[0].new_zeros((1,) * rank)
         if self.target.returns_state:  # Each element updates a state of its own.
             for i in self.target.state:
-                tensors[self.has_seed + i] = expanded(tensors[self.has_seed + i], batch)
+                inputs[self.has_seed + i] = expanded(inputs[self.has_seed + i], batch)
         # Under vmap no branch depends on a value, so one watched run speaks for all like it.
-        hidden = tuple(
-            t.requires_grad and any(n != 1 for n in t.shape[: len(batch)]) for t in tensors
-        )
-        is_known = not any(t.requires_grad for t in tensors) or hidden in self._batches_gradients
-        with contextlib.nullcontext() if is_known else refusing_requires_grad():
-            outputs = vmapped(self._run, tensors, len(batch))
+        kind = tuple((x.requires_grad, x.shape[:rank].numel() == 1) for x in inputs)
+        with contextlib.ExitStack() as stack:
+            if kind not in self._vmapped_kinds and any(x.requires_grad for x in inputs):
+                stack.enter_context(refusing_requires_grad())
+            if 0 < self.findings.attention_length <= max(_SHORT_ATTENTION, math.prod(batch)):
+                stack.enter_context(ambient.no_flash_attention)
+            outputs = vmapped(self._run, inputs, rank)
         if has_own_seeds and _random.fingerprint() != before:
-            raise UnbatchableError
-        if not is_known:
-            self._batches_gradients.add(hidden)
-        return [expanded(output, batch) for output in outputs]
+            raise UnbatchableError("each element draws from a key of its own")
+        self._vmapped_kinds.add(kind)
+        return outputs
 
     def _audit(self, tensors: Tensors, batch: Shape, noticed: Collection[str] = ()) -> None:
         def call(fn: Callable[..., Any], arrays: Tensors) -> Any:

@@ -58,14 +58,14 @@ class Passes:
 
     def forward(self, *arrays: np.ndarray, ctx: Any, needs_grad: Any) -> list[np.ndarray]:
         recorded = _positions(needs_grad)
-        with self._turn(), ambient.default_modes(grad=bool(recorded)):
+        with self._turn(), self._attention(), ambient.default_modes(grad=bool(recorded)):
             ctx.graph, outputs = self._run(self._tensors(arrays), recorded)
             return list(map(to_array, outputs))
 
     def backward(self, grad: Any, ctx: Any, needs_grad: Any) -> tuple[np.ndarray | None, ...]:
         graph, wanted = ctx.graph, _positions(needs_grad)
         cotangents = [to_tensor(grad[i]) for i in self._kernel.smooth]
-        with self._turn(), ambient.default_modes(grad=True):
+        with self._turn(), self._attention(), ambient.default_modes(grad=True):
             gradients = map(to_array, self._pull(graph, wanted, cotangents))
             return tuple(replaced([None] * len(needs_grad), wanted, list(gradients)))
 
@@ -74,13 +74,17 @@ class Passes:
         if wanted not in self._pushforwards:
             self._pushforwards[wanted] = Passes(Pushforward(self._kernel, wanted), 0, False)
         tensors = self._tensors([*arrays, *[tangents[i] for i in wanted]])
-        with ambient.lock, ambient.default_modes(grad=False):
+        with ambient.lock, ambient.no_flash_attention, ambient.default_modes(grad=False):
             _, moved = self._pushforwards[wanted]._run(tensors, [])
         nothing = [None] * len(self._kernel.results)
         return replaced(nothing, self._kernel.smooth, list(map(to_array, moved)))
 
     def _turn(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self._overlaps else ambient.lock
+
+    def _attention(self) -> contextlib.AbstractContextManager[Any]:
+        is_derivative = self._kernel is not self._kernel.code
+        return ambient.no_flash_attention if is_derivative else contextlib.nullcontext()
 
     def _tensors(self, arrays: Sequence[np.ndarray]) -> list[torch.Tensor]:
         arrays = list(arrays)
@@ -143,13 +147,22 @@ class Passes:
     def _pull_one(self, run: _Run, wanted: list[int], cotangents: Tensors) -> Tensors:
         kernel, rank = self._kernel, len(run.batch)
         outputs = [run.outputs[i] for i in kernel.smooth]
-        if not is_connected(outputs) and any(cotangent.any() for cotangent in cotangents):
-            kernel.check_differentiable(run.inputs, run.batch)
+        if not all(output.requires_grad for output in outputs):
+            self._check_cut_off(run, cotangents)
         if rank:
             pairs = zip(cotangents, outputs, strict=True)
             cotangents = [expanded(cotangent, y.shape[:rank]) for cotangent, y in pairs]
         with kernel.code.backward_scope(run.inputs, run.batch):
             return pull(outputs, [run.inputs[i] for i in wanted], cotangents)
+
+    def _check_cut_off(self, run: _Run, cotangents: Tensors) -> None:
+        """Refuse a gradient that starts only from outputs which autograd did not record."""
+        kernel = self._kernel
+        for used in (kernel.smooth, *kernel.usages):
+            if not is_connected([run.outputs[i] for i in used]):
+                nonzero = {i for i, c in zip(kernel.smooth, cotangents, strict=True) if c.any()}
+                if nonzero and nonzero.issubset(used):
+                    kernel.check_differentiable(run.inputs, run.batch, used)
 
 
 def _positions(flags: Sequence[bool]) -> list[int]:

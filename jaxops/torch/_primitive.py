@@ -20,6 +20,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxops._core.linear import linear_map, replaced, tangent_types
 from jaxops._core.primitive import Primitive, vary_alike
 from jaxops.torch._call import Arrays, Call
+from jaxops.torch._usage import noting_usage
 
 _torch_call_p = Primitive("jaxops_torch_call")
 
@@ -77,14 +78,18 @@ def _jvp(arrays: Arrays, tangents: Sequence[Any], *, call: Call, **_: Any) -> tu
     )
     directions = [tangents[i] for i in wanted]
     if not (wanted and smooth):
-        results, moved = bind(call, operands, known), []
-    elif _any_traced(operands):
+        results = bind(call, operands, known)
+        return results, _no_tangents(results)
+    if _any_traced(operands):
         results, moved = _labelled_jvp(call, operands, wanted, directions)
     else:  # No outer derivative can reach these operands.
         fn = functools.partial(_smooth_results, call, operands, wanted)
         _, moved, results = jax.jvp(fn, [operands[i] for i in wanted], directions, has_aux=True)
-    zeros = [ad.Zero(aval) for aval in tangent_types(results)]
-    return results, replaced(zeros, smooth, moved) if moved else zeros
+    return results, replaced(_no_tangents(results), smooth, noting_usage(call, moved))
+
+
+def _no_tangents(results: Arrays) -> list[ad.Zero]:
+    return [ad.Zero(aval) for aval in tangent_types(results)]
 
 
 def _smooth_results(
@@ -109,7 +114,7 @@ def _labelled_jvp(
     order = [places[id(x)] for x in saved]
 
     def linear_at(residuals: Arrays) -> Any:
-        return tree.unflatten(jax.lax.stop_gradient([residuals[i] for i in order]))
+        return jax.tree.unflatten(tree, jax.lax.stop_gradient([residuals[i] for i in order]))
 
     def push(residuals: Arrays, tangents: Arrays) -> Arrays:
         moved = linear_at(residuals)(*jax.lax.stop_gradient(list(tangents)))

@@ -129,6 +129,7 @@ def _observe(
             draws=watch.has_drawn,
             writes_inputs=not is_conclusive or bool(watch.written & inputs),
             writes_elsewhere=bool(assigned or watch.written - inputs),
+            attention_length=watch.attention_length,
         )
         return Trial(results, tree, watch.used_draw, findings)
 

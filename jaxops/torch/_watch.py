@@ -31,6 +31,8 @@ class Watch(contextlib.ExitStack):
         """An operator whose numbers were used. LayerDrop draws in evaluation, and ignores them."""
         self.written: set[int] = set()
         """The memory, from before the watch, that was written."""
+        self.attention_length = 0
+        """The most keys that fused attention took."""
         self._forbidden = forbidden or {}
         self._unused_draws: dict[int, tuple[str, torch.Tensor]] = {}
         self._created: set[int] = set()
@@ -75,6 +77,9 @@ class Watch(contextlib.ExitStack):
             if is_statistic or (p.alias_info is not None and p.alias_info.is_write):
                 for tensor in tensors_in(given[p.name]):
                     self._before_write(tensor)
+
+        if func is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:
+            self.attention_length = max(self.attention_length, given["key"].shape[-2])
 
         result = func(*args, **kwargs)
         self._created |= set(map(memory_of, tensors_in(result))) - set(map(memory_of, inputs))

@@ -96,13 +96,13 @@ class Wrapper:
         self, arguments: Arguments, structs: Structs, code: Callable[[Structs], Code]
     ) -> Code:
         """Have the bridge match the signature against the arrays, and against the results."""
-        positions = [path[1].idx if path[0].idx == 0 else None for path in arguments.paths()]
+        positions = [path[1].idx if path[0].idx == 0 else -1 for path in arguments.paths()]
         entries, arrow, results = self._signature.replace(" ", "").partition("->")
         cores = [f"({core.strip('(,')})" for core in entries.split(")")[:-1]]
         count = len(arguments.tree.children()[0].children())
         # An argument with no array, such as an axis, may have an entry or not.
-        described = range(count) if count == len(cores) else sorted({*positions} - {None})
-        if None in positions or len(described) != len(cores):
+        described = range(count) if count == len(cores) else sorted(set(positions))
+        if -1 in positions or len(described) != len(cores):
             raise TypeError(
                 f"{self._target.name}: the signature {self._signature!r} describes {len(cores)} "
                 "inputs. Pass that many by position, and no array by keyword."

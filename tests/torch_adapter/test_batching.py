@@ -209,3 +209,17 @@ def test_vmap_and_a_penalty_inside_shard_map(make_mesh):
     make_mesh("Auto")
     sharded = jax.shard_map(penalty(op), in_specs=(P(), P("i")), out_specs=P("i"))
     assert_close(jax.jit(lambda w, x: value_and_grads(sharded, w, x))(w, x), expected)
+
+
+@pytest.mark.parametrize(("length", "is_fused"), [(8, False), (300, True)])
+def test_short_attention_is_batched_and_long_attention_stays_fused(length, is_fused):
+    seen = []
+
+    def fn(x):
+        seen.append(torch.backends.cuda.flash_sdp_enabled())
+        return F.scaled_dot_product_attention(x, x, x)
+
+    op, x = jax.vmap(jaxops_torch.from_torch(fn)), normal(2, 1, 1, length, 4)
+    assert_same_function(op, lambda x: jax.nn.softmax(x @ x.mT / 2) @ x, x)
+    assert seen == [is_fused]
+    assert torch.backends.cuda.flash_sdp_enabled()

@@ -248,3 +248,21 @@ def test_a_first_derivative_runs_forward_once_and_saves_each_input_once(run):
     assert len(runs) == 10
     _, pullback = jax.vjp(fn, normal(7))
     assert [x.shape for x in jax.tree.leaves(pullback)].count((5, 7)) == 2
+
+
+def test_a_gradient_from_only_the_cut_off_results(run):
+    op = jaxops_torch.from_torch(lambda x: (x.sin(), (x > 0).float()))
+    assert_close(run(jax.jacrev(op))(normal(2)), (np.diag(np.cos(normal(2))), np.zeros((2, 2))))
+    masked = jax.grad(lambda x: jnp.vdot(*op(x)))
+    assert_close(run(masked)(np.float32([-1, -2])), np.zeros(2))  # Here sin's cotangent is zero.
+    assert_fails(run(jax.grad(lambda x: op(x)[1].sum())), normal(2), match="stop_gradient")
+
+
+def test_attention_has_forward_mode_and_a_second_order():
+    op = jaxops_torch.from_torch(lambda x: F.scaled_dot_product_attention(x, x, x))
+
+    def derivatives(fn):
+        x = normal(1, 1, 3, 4)
+        return jax.jvp(fn, [x], [x]), value_and_grads(lambda x: value_and_grads(fn, x)[1], x)
+
+    assert_close(derivatives(op), derivatives(lambda x: jax.nn.softmax(x @ x.mT / 2) @ x))
