@@ -16,13 +16,18 @@ T = TypeVar("T")
 # np.random.get_state costs as much as a whole small op.
 _TWISTER = struct.Struct("624Ii")
 
-_fallback_lock = threading.RLock()
+_ops_lock = threading.RLock()
 
 
 @contextlib.contextmanager
-def seeded(seed: list[int]) -> Iterator[None]:
-    """Seed the generator for this thread's use, then put it back as it was."""
-    with _lock():
+def seeded(seed: list[int], exclusive: bool = True) -> Iterator[None]:
+    """Seed the generator for this thread's use, then put it back as it was.
+
+    Args:
+        exclusive: Other threads' draws wait, so the code inside must not wait for one of them.
+            Otherwise only other ops do.
+    """
+    with _ops_lock, _lock() if exclusive else _ops_lock:
         state = _take_state()
         try:
             np.random.seed(seed)
@@ -37,7 +42,8 @@ def watch(body: Callable[[], T]) -> tuple[T, bool]:
     result = body()
     if fingerprint() == before:
         return result, False
-    with _lock():  # It may have been another thread, so try again with those shut out.
+    # It may have been another thread, so try again with those shut out.
+    with _ops_lock, _lock():
         before = fingerprint()
         return body(), fingerprint() != before
 
@@ -45,7 +51,7 @@ def watch(body: Callable[[], T]) -> tuple[T, bool]:
 def _lock() -> Any:
     """The lock that every draw takes, where NumPy's is reentrant. Ours stops only other ops."""
     lock = get_bit_generator().lock
-    return lock if isinstance(lock, type(_fallback_lock)) else _fallback_lock
+    return lock if isinstance(lock, type(_ops_lock)) else _ops_lock
 
 
 def fingerprint() -> bytes:

@@ -16,7 +16,7 @@ except ModuleNotFoundError as error:
         "jaxops.torch needs PyTorch. Install it with: pip install torch", name="torch"
     ) from None
 
-from jaxops.torch._module import ModuleTarget
+from jaxops.torch._modes import Modes
 from jaxops.torch._module_copy import ModuleCopy
 from jaxops.torch._target import Target
 from jaxops.torch._weights import flat_weights, load_params
@@ -116,7 +116,7 @@ def from_torch_module(
     _check_method(module, method)
     declare_only(type(module).__name__, **options)
     source = ModuleCopy(module)
-    modes = _Modes(source, method, _as_arguments(example_inputs), options)
+    modes = Modes(source, method, _as_arguments(example_inputs), options)
     params, state = source.arrays()
     # On the host, where donating the returned state cannot delete it.
     initial_state = jax.tree.map(lambda x: jax.device_get(x).copy(), state)
@@ -149,26 +149,6 @@ def from_torch_module(
         return (result[0], jax.lax.stop_gradient(result[1])) if is_train else result
 
     return apply, params, state
-
-
-class _Modes:
-    """A module's training and evaluation modes, each made when it is first used."""
-
-    def __init__(
-        self, source: ModuleCopy, method: str, examples: Any, options: Mapping[str, Any]
-    ) -> None:
-        self._source, self._method, self._examples = source, method, examples
-        self._options = options
-        self._wrappers: dict[bool, Wrapper] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_wrappers": {}, "_options": {**self._options, "executor": None}}
-
-    def wrapper(self, is_train: bool) -> Wrapper:
-        if is_train not in self._wrappers:
-            target = ModuleTarget(self._source, self._method, is_train)
-            self._wrappers[is_train] = Wrapper(target, self._examples, self._options)
-        return self._wrappers[is_train]
 
 
 def _as_arguments(examples: _Examples) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -207,7 +207,7 @@ class Code(Kernel):
             self.target.audit(first[self._weights], first[self._arrays], seed, call, noticed)
         self._is_audited = True
 
-    def _reordered(self, outputs: Tensors, tree: PyTreeDef) -> Tensors:
+    def _reordered(self, outputs: Tensors, tree: PyTreeDef) -> list[torch.Tensor]:
         """`infer` may give a tuple for a list, or a dict for a dataclass."""
         found, expected = dict(zip(_paths(tree), outputs, strict=True)), _paths(self.out_tree)
         # In another process, a named tuple made for PyTorch's is another class of the same name.

@@ -15,12 +15,14 @@ from jaxops.torch._watch import Watch
 T = TypeVar("T")
 
 _NUMPY_STREAM = 1  # From one seed alone, NumPy and Python would draw the same numbers.
+_REPEATS = 3
 
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Draw from `seed`. Every generator ends as it began."""
-    with ambient.lock, seeding.seeded([seed, _NUMPY_STREAM]):
+    # Not exclusive, since the code may wait for threads of its own that draw.
+    with ambient.lock, seeding.seeded([seed, _NUMPY_STREAM], exclusive=False):
         states = [(generator, generator.get_state()) for generator in _torch_generators()]
         python_state = random.getstate()
         try:
@@ -65,16 +67,30 @@ def refusing_draws(body: Callable[[], T]) -> T:
 
 def find_draw(body: Callable[[], T]) -> tuple[T, str | None]:
     """`body()`, which must be safe to repeat, and whether NumPy or Python drew for it."""
-    before = random.getstate()
-    result, numpy_drew = seeding.watch(body)
-    if numpy_drew:
+    numpy_state, python_state = seeding.fingerprint(), random.getstate()
+    result = body()
+    if seeding.fingerprint() != numpy_state and _moves_numpys_generator(body):
         return result, "np.random"
-    python_drew = random.getstate() != before and _calls_pythons_generator(body)
-    return result, "Python's random module" if python_drew else None
+    if random.getstate() != python_state and _calls_pythons_generator(body):
+        return result, "Python's random module"
+    return result, None
+
+
+def _moves_numpys_generator(body: Callable[[], Any]) -> bool:
+    """From one seed the code's own draws always end in one place, and other threads' do not."""
+    ends = set()
+    for _ in range(_REPEATS):
+        with seeded(0):
+            start = seeding.fingerprint()
+            body()
+            ends.add(seeding.fingerprint())
+        if start in ends or len(ends) > 1:
+            return False
+    return True
 
 
 def _calls_pythons_generator(body: Callable[[], Any]) -> bool:
-    """A profiler sees this thread alone. The generator has no lock that could stop the others."""
+    """A profiler sees this thread alone. It cannot see NumPy's compiled methods."""
     generator, calls = random.random.__self__, []  # type: ignore[attr-defined]
 
     def profiler(frame: Any, event: str, function: Any) -> None:

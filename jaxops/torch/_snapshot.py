@@ -18,7 +18,7 @@ _ABSENT = object()
 # Keys look after these, and putting one back would hide a draw.
 _GLOBAL_GENERATORS = (
     torch.default_generator,
-    *(draw.__self__ for draw in (random.random, np.random.rand)),  # type: ignore[attr-defined]
+    *map(operator.attrgetter("__self__"), (random.random, np.random.rand)),
 )
 
 

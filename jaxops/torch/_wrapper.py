@@ -50,11 +50,11 @@ class Wrapper:
         try:
             seeds = [] if key is None else [self._seed(key)]
             arguments, arrays = Arguments.split(inputs, keywords)
+            operands = [*seeds, *weights, *arrays]
+            kind = (arguments, tuple(map(jax.typeof, operands)), jax.enable_x64.value)
         except (TypeError, ValueError):
             with naming(self._target.name):
                 raise
-        operands = [*seeds, *weights, *arrays]
-        kind = (arguments, tuple(map(jax.typeof, operands)), jax.enable_x64.value)
         if (plan := self._plans.get(kind)) is not None:
             try:
                 return _run(plan, operands)

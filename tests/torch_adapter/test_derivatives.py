@@ -10,6 +10,7 @@ import pytest
 from support import assert_close, assert_fails, assert_same_function, normal, value_and_grads
 from torch_adapter.helpers import (
     KEY,
+    F,
     Wrapped,
     assert_matches_torch,
     is_real,

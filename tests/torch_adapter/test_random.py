@@ -1,6 +1,7 @@
 """Keys, and draws without one."""
 
 import functools
+import itertools
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
-from support import assert_close, assert_fails, normal, value_and_grads
+from support import assert_close, assert_fails, normal, value_and_grads, within
 from torch_adapter.helpers import KEY, F, jaxops_torch, nn, numpy, seed_like, tensor, torch
 
 
@@ -148,6 +149,29 @@ def test_another_threads_draws_are_not_blamed_at_run_time(draw):
     def fn(x):
         with ThreadPoolExecutor(1) as other:
             other.submit(draw).result()
+        return x + x.item()
+
+    assert jaxops_torch.from_torch(fn)(1.0) == 2
+
+
+def test_code_may_wait_for_a_thread_that_draws_from_numpy():
+    def fn(x):
+        with ThreadPoolExecutor(1) as worker:
+            return x * worker.submit(np.random.rand).result()
+
+    op = jaxops_torch.from_torch(fn)
+    actual = within(20, lambda: op(1.0, key=KEY))
+    assert_fails(within, 20, lambda: op(1.0), match="np.random.*Pass key=")
+    seed_like(KEY)
+    assert_close(actual, np.random.rand())
+
+
+def test_a_loaders_draws_from_numpy_are_not_blamed_on_the_op():
+    sizes = itertools.count(1)
+
+    def fn(x):
+        with ThreadPoolExecutor(1) as loader:
+            loader.submit(np.random.rand, next(sizes)).result()
         return x + x.item()
 
     assert jaxops_torch.from_torch(fn)(1.0) == 2
