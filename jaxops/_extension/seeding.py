@@ -16,13 +16,18 @@ T = TypeVar("T")
 # np.random.get_state costs as much as a whole small op.
 _TWISTER = struct.Struct("624Ii")
 
-_fallback_lock = threading.RLock()
+_ops_lock = threading.RLock()
 
 
 @contextlib.contextmanager
-def seeded(seed: list[int]) -> Iterator[None]:
-    """Seed the generator for this thread's use, then put it back as it was."""
-    with _lock():
+def seeded(seed: list[int], exclusive: bool = True) -> Iterator[None]:
+    """Seed the generator for this thread's use, then put it back as it was.
+
+    Args:
+        exclusive: Other threads' draws wait, so the code inside must not wait for one of them.
+            Otherwise only other ops do.
+    """
+    with _ops_lock, _lock() if exclusive else _ops_lock:
         state = _take_state()
         try:
             np.random.seed(seed)
@@ -33,22 +38,24 @@ def seeded(seed: list[int]) -> Iterator[None]:
 
 def watch(body: Callable[[], T]) -> tuple[T, bool]:
     """`body()`, and whether it moved the generator."""
-    before = _fingerprint()
+    before = fingerprint()
     result = body()
-    if _fingerprint() == before:
+    if fingerprint() == before:
         return result, False
-    with _lock():  # It may have been another thread, so try again with those shut out.
-        before = _fingerprint()
-        return body(), _fingerprint() != before
+    # It may have been another thread, so try again with those shut out.
+    with _ops_lock, _lock():
+        before = fingerprint()
+        return body(), fingerprint() != before
 
 
 def _lock() -> Any:
     """The lock that every draw takes, where NumPy's is reentrant. Ours stops only other ops."""
     lock = get_bit_generator().lock
-    return lock if isinstance(lock, type(_fallback_lock)) else _fallback_lock
+    return lock if isinstance(lock, type(_ops_lock)) else _ops_lock
 
 
-def _fingerprint() -> bytes:
+def fingerprint() -> bytes:
+    """A value that changes whenever the generator moves."""
     generator = get_bit_generator()
     if type(generator) is np.random.MT19937:
         return ctypes.string_at(generator.ctypes.state_address, _TWISTER.size)
@@ -59,9 +66,9 @@ def _take_state() -> Any:
     """What `np.random.get_state` would give. It leaves the generator in another state."""
     if type(get_bit_generator()) is not np.random.MT19937:
         return np.random.get_state(legacy=False)
-    raw = _fingerprint()
+    raw = fingerprint()
     *words, position = _TWISTER.unpack(raw)
     # Normals come in pairs. One that arrives without moving the generator was waiting its turn.
     normal = np.random.standard_normal()
-    was_waiting = _fingerprint() == raw
+    was_waiting = fingerprint() == raw
     return "MT19937", words, position, int(was_waiting), normal if was_waiting else 0.0
