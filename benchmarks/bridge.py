@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
+import scipy.sparse
 
 import jaxops
 from benchmarks import peers, ways
@@ -54,6 +55,13 @@ def _square_with_ctx() -> jaxops.CustomOp:
 
     op.def_backward(lambda grad, ctx: ctx.slope * grad)
     return op
+
+
+def _with_keyword() -> dict[str, Contender]:
+    """An eager call with a sparse matrix as a keyword, beside one with a number."""
+    op, x = jaxops.custom_op(lambda x, *, extra: x * x), ways.normal(SMALL)
+    extras = {OURS: scipy.sparse.eye_array(10_000, format="csr"), "a number": 1.0}
+    return {name: ways.eager(functools.partial(op, extra=v), x) for name, v in extras.items()}
 
 
 def _square_traced() -> jaxops.CustomOp:
@@ -191,6 +199,7 @@ def bridge() -> Iterator[Case]:
     for way, batch, n in (("grad", (), 8), ("grad", (), 300), ("vmap", (100,), 24)):
         build = functools.partial(_solves, way, batch, n)
         yield Case(f"solve with ctx, {way}, float32{[*batch, n, n]}", build, "solve")
+    yield Case("object as a keyword, eager", _with_keyword, "keyword")
     yield Case("20 leaves, grad", _pytree, "pytree")
     yield Case("linear, loop, float32[16]", _linear, "linear")
     yield Case("shard_map, grad, float32[16]", _sharded, "shard_map")

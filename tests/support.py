@@ -1,11 +1,19 @@
 """Small tools that many test files share."""
 
 import contextlib
+import re
 import threading
 
 import jax
 import numpy as np
 import pytest
+
+SECOND_ORDERS = [
+    (jax.jacfwd, jax.jacrev),
+    (jax.jacrev, jax.jacrev),
+    (jax.jacrev, jax.jacfwd),
+    (jax.jacfwd, jax.jacfwd),
+]
 
 
 def normal(*shape, dtype=np.float32, seed=0):
@@ -37,10 +45,24 @@ def assert_same_function(fn, reference, *args, wrap=jax.jit, tol=1e-5):
     assert_close(actual, jax.jit(lambda *args: value_and_grads(reference, *args))(*args), tol)
 
 
-def assert_fails(fn, *args, match):
-    """`fn` raises, as itself or from inside a compiled program, with a message that matches."""
-    with pytest.raises(Exception, match=match):
+def derivatives(fn, *args):
+    """The value of `fn`, and both modes of its derivative along uneven vectors."""
+    tangents = jax.tree.map(lambda x: normal(*x.shape, dtype=x.dtype, seed=5), args)
+    return value_and_grads(fn, *args), jax.jvp(fn, args, tangents)[1]
+
+
+def assert_fails(fn, *args, match, raises):
+    """`fn` raises `raises` with a message that matches: as itself, or from a compiled program.
+
+    A program's error is JAX's own, and names the type in its text. JAX 0.10 makes that a ValueError
+    on a function's later calls.
+    """
+    with pytest.raises(Exception, match=match) as caught:
         jax.block_until_ready(fn(*args))
+    if not isinstance(caught.value, raises):
+        assert isinstance(caught.value, jax.errors.JaxRuntimeError | ValueError), caught.value
+        names = "|".join(kind.__name__ for kind in np.atleast_1d(raises))
+        assert re.search(rf"(?s)pass failed.*\b({names})\b", str(caught.value)), caught.value
 
 
 def within(seconds, fn):

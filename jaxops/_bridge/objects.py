@@ -28,6 +28,9 @@ class PrivateState:
 
     __slots__ = ()
 
+    def __reduce__(self) -> Any:
+        raise TypeError(f"a {type(self).__name__} belongs to one process")
+
 
 class Kind(enum.Enum):
     CONSTANT = "Nothing in it changes, or it is code."

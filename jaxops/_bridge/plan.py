@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
@@ -26,6 +27,21 @@ class Spec(NamedTuple):
         return self.dtype.kind in "fc" or jnp.issubdtype(self.dtype, jnp.inexact)
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class StaticLeaf:
+    """Stands for a leaf that is no number. The call's statics have that under `key`."""
+
+    key: int
+
+
+def with_static_leaves(tree: Any, values: Mapping[Any, Any]) -> Any:
+    def is_static(leaf: Any) -> bool:
+        return isinstance(leaf, StaticLeaf)
+
+    return jax.tree.map(lambda x: values[x.key] if is_static(x) else x, tree, is_leaf=is_static)
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """The structure, shapes and dtypes of an op's inputs and outputs, in one call."""
@@ -41,12 +57,22 @@ class Layout:
     omitted: tuple[int, ...]
     """The positional parameters left to defaults that are not data. They hold no array."""
     static_names: tuple[str, ...]
+    with_statics: PyTreeDef
+    """`in_tree`, with a `StaticLeaf` for each leaf that is no number, where that has `None`."""
+    jacobian_of: "tuple[Layout, tuple[int, ...]] | None" = None
+    """For a Jacobian as an op, the layout of its function and the inputs that have a block."""
+
+    @property
+    def static_positions(self) -> list[int]:
+        """The positional arguments that are static as a whole."""
+        nodes = [child.node_data() for child in self.with_statics.children()]
+        return [i for i, node in enumerate(nodes) if node and node[0] is StaticLeaf]
 
     @property
     def given(self) -> int:
-        """How many positional arguments there are, not counting omitted ones at the end."""
-        count = len(self.in_tree.children())
-        return 1 + max((i for i in range(count) if i not in self.omitted), default=0)
+        """How many positional arguments there are, without omitted or static ones at the end."""
+        positions = {*range(len(self.in_tree.children()))} - {*self.omitted, *self.static_positions}
+        return 1 + max(positions, default=0)
 
     @property
     def smooth(self) -> list[int]:
@@ -72,6 +98,10 @@ class Rule:
     """The names, such as `ctx` and `output`, by which it asks the bridge for things."""
 
     @property
+    def is_method(self) -> bool:
+        return bool(self.parameters) and self.parameters[0].name == "self"
+
+    @property
     def is_numba(self) -> bool:
         return type(self.fn).__module__ == "numba.core.registry"
 
@@ -82,6 +112,7 @@ class Convention(NamedTuple):
     vectorized: bool
     host_dtype: np.dtype | None
     zero_copy: bool
+    nan_on: tuple[type[BaseException], ...]
 
 
 class Slot(NamedTuple):
@@ -123,9 +154,9 @@ class Argument(NamedTuple):
     """One argument of user code."""
 
     keyword: str | None
-    source: Literal["operands", "static", "constant", "ctx", "out", "input_shapes"]
+    source: Literal["operands", "mixed", "static", "constant", "ctx", "out", "input_shapes"]
     value: Any = None
-    """The tree of the operands, the name of the static parameter, or the constant."""
+    """The tree of the operands, among which `mixed` has static leaves; a name; or a constant."""
     slots: tuple[Slot, ...] = ()
 
 

@@ -14,16 +14,16 @@ _INEXACT = (float, complex, np.number, np.bool_)
 class Statics:
     """Values by name. They are the caller's own objects until `freeze`."""
 
-    def __init__(self, values: dict[Any, Any]) -> None:
-        self.values, self._is_frozen, self._digest = values, False, 0
+    def __init__(self, values: dict[Any, Any], digest: int = 0) -> None:
+        self.values, self.is_frozen, self._digest = values, False, digest
 
     def __repr__(self) -> str:
         return f"<statics {', '.join(map(str, self.values))}>"
 
     def freeze(self) -> None:
         """Copy the data that could change, for a call that will run, or run again, later."""
-        if not self._is_frozen:
-            self.values, self._is_frozen, self._digest = snapshot(self.values, {}), True, 0
+        if not self.is_frozen:
+            self.values, self.is_frozen, self._digest = snapshot(self.values, {}), True, 0
 
     @property
     def key(self) -> Hashable:

@@ -6,11 +6,12 @@ Each is looked up, not imported. Where one is missing, its user takes a slower, 
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.ad_checkpoint
+import jax.extend.mlir
 import numpy as np
 from jax.extend import core
 from jax.interpreters import mlir
@@ -160,6 +161,17 @@ def default_device_switch() -> tuple[Callable[[Any], Any], Callable[[Any], Any]]
 def device_count(ctx: Any) -> int | None:
     """How many devices share the program being lowered, or `None` inside `shard_map`."""
     return getattr(getattr(ctx.module_context, "axis_context", None), "num_devices", None)
+
+
+@contextlib.contextmanager
+def named_location(ctx: Any, name: str) -> Iterator[Any]:
+    """Give the operations that a lowering rule emits a name. Yields the context to emit them in."""
+    ir, stack = _find("jax.extend.mlir", "ir"), getattr(ctx, "name_stack", None)
+    if ir is None or not hasattr(stack, "extend"):
+        yield ctx
+        return
+    with ir.Location.name(str(stack := stack.extend(name)), ir.Location.current):
+        yield ctx.replace(name_stack=stack)
 
 
 def is_exporting(ctx: Any) -> bool:

@@ -3,14 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
-from support import assert_close, assert_fails, assert_same_function, normal
-
-SECOND_ORDERS = [
-    (jax.jacfwd, jax.jacrev),
-    (jax.jacrev, jax.jacrev),
-    (jax.jacrev, jax.jacfwd),
-    (jax.jacfwd, jax.jacfwd),
-]
+from support import SECOND_ORDERS, assert_close, assert_fails, assert_same_function, normal
 
 
 @pytest.mark.parametrize("vectorized", [False, True])

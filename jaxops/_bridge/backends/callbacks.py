@@ -19,7 +19,7 @@ def callback(request: Request, on_every_device: bool) -> Callable[..., None]:
     interrupts.listen()
     shutdown.wait_at_exit()
     plan, statics = request.plan, request.statics
-    run = request.host.runner(plan, request.shapes)
+    run = request.host.runner(plan, request.shapes, statics)
     # JAX code in an op gets a device of its own, or it could wait for the program that called it.
     if jax_internals.QUEUES_CALLBACKS or not request.on_cpu:
         device = jax_internals.private_cpu_device(depth=min(len(enclosing.value), 2))

@@ -30,7 +30,8 @@ def _has_plain_settings() -> bool:
 
 @functools.cache
 def _default_sharding() -> jax.sharding.Sharding:
-    return jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(np.False_, jax.local_devices()[0]).sharding
 
 
 class EagerCall:

@@ -28,9 +28,8 @@ def _wait(process: int) -> None:
         stop.append(True)
     # Each device runs its programs in order, and so do devices that run one together.
     devices = jax.local_devices()
-    shardings = list(map(jax.sharding.SingleDeviceSharding, devices))
-    if len(devices) > 1:
-        shardings.append(jax.NamedSharding(jax.sharding.Mesh(devices, "all"), jax.P()))
+    groups = dict.fromkeys([*((device,) for device in devices), tuple(devices)])
+    shardings = [jax.NamedSharding(jax.sharding.Mesh(group, "all"), jax.P()) for group in groups]
     with jax.set_mesh(None), jax.transfer_guard("allow"), jax.disable_jit(False):
         for sharding in shardings:
             with contextlib.suppress(jax.errors.JaxRuntimeError):  # An earlier program's failure.

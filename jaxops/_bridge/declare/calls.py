@@ -7,17 +7,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import PyTreeDef
 
 from jaxops._bridge.backends.eager import EagerCall
 from jaxops._bridge.declare import captured
 from jaxops._bridge.declare.definition import Definition, naming
-from jaxops._bridge.declare.layout import find_layout, input_labels
 from jaxops._bridge.declare.parameters import parameters_of
 from jaxops._bridge.objects import PrivateState
-from jaxops._bridge.plan import Layout, Plan
+from jaxops._bridge.plan import Layout, Plan, StaticLeaf
 from jaxops._bridge.statics import NO_STATICS, Statics, is_plain, key_of
-from jaxops._bridge.trace import planning, sharding
+from jaxops._bridge.trace import sharding
 from jaxops._bridge.trace.primitive import eager_call, host_call_p
 from jaxops._core import jax_internals
 from jaxops._core.dtypes import is_key
@@ -46,10 +46,14 @@ class Calls(PrivateState):
             for name, value in values.items():
                 if isinstance(value, jax.Array):
                     raise captured.not_static(name)
+            leaves, tree = _flatten(inputs)
+            try:
+                avals = jax_internals.types_of(leaves)
+            except TypeError:
+                leaves, tree, values = _without_static_leaves(leaves, tree, values)
+                avals = jax_internals.types_of(leaves)
             if not is_eager:
                 captured.refuse_tracers(op.rules, values)
-            leaves, tree = _flatten(inputs)
-            avals = self._types(leaves, tree)
             plan, eager = self._plan(tree, avals, omitted, values)
         except (TypeError, ValueError):
             with naming(op.name):
@@ -67,40 +71,48 @@ class Calls(PrivateState):
                 results = [sharding.shard_as(result, like) for result in results]
         return layout.out_tree.unflatten(results)
 
-    def _types(self, leaves: Sequence[Any], tree: PyTreeDef) -> tuple[Any, ...]:
-        try:
-            return jax_internals.types_of(leaves)
-        except TypeError:
-            position = next(i for i, leaf in enumerate(leaves) if not _is_numeric(leaf))
-        raise TypeError(
-            f"{input_labels(self._op.interface, tree)[position]} is a "
-            f"{type(leaves[position]).__name__}, but positional arguments are numeric arrays or "
-            "pytrees of them. To pass it as it is, make the parameter keyword-only."
-        )
+    def _may_shape(self, name: str | int) -> bool:
+        if isinstance(name, int):  # `infer` gets a static leaf in its place.
+            return self._op.options.infer is not None
+        return self._all_shape or name in self._shaping
 
     def _plan(
         self, tree: PyTreeDef, avals: Any, omitted: tuple[int, ...], statics: dict[Any, Any]
     ) -> tuple[Plan, EagerCall | None]:
         """The forward plan and, if the inputs are its operands as they stand, its eager form."""
         op, layout = self._op, None
-        shaping = [v for name, v in statics.items() if self._all_shape or name in self._shaping]
+        shaping = [value for name, value in statics.items() if self._may_shape(name)]
         if all(map(is_plain, shaping)):
             key: Any = tuple(map(key_of, shaping))
         else:  # A cache would keep the object alive, and would not see it change.
-            key = layout = find_layout(op.interface, op.options, tree, avals, omitted, statics)
+            key = layout = op.find_layout(tree, avals, omitted, statics)
         cell = self._cell(tree, avals, omitted, tuple(statics), key, jax.enable_x64.value)
         if not cell:
-            layout = layout or find_layout(op.interface, op.options, tree, avals, omitted, statics)
+            layout = layout or op.find_layout(tree, avals, omitted, statics)
             looped = (not op.options.vectorized,) * layout.batch_rank
-            plan, shapes = planning.plan_forward(op, layout, looped), [a.shape for a in avals]
+            plan, shapes = op.plan_forward(layout, looped), [a.shape for a in avals]
             cell.append((plan, eager_call(op, plan, shapes) if _are_ready(layout, avals) else None))
         return cell[0]
+
+
+def _without_static_leaves(
+    leaves: Sequence[Any], tree: PyTreeDef, values: dict[Any, Any]
+) -> tuple[list[Any], PyTreeDef, dict[Any, Any]]:
+    """Move the leaves that are no numbers to the static values, under their positions."""
+    others = {i: leaf for i, leaf in enumerate(leaves) if not _is_numeric(leaf)}
+    marked = [StaticLeaf(i) if i in others else leaf for i, leaf in enumerate(leaves)]
+    return *_flatten(tree.unflatten(marked)), {**values, **others}
 
 
 def _is_numeric(leaf: Any) -> bool:
     try:
         jax.typeof(leaf)
     except TypeError:
+        if hasattr(leaf, "__array__") and not isinstance(leaf, np.ndarray | np.generic):
+            raise TypeError(  # As a static value, it would not broadcast or have a gradient.
+                f"an input is a {type(leaf).__name__}, which JAX cannot trace. Convert it with "
+                "np.asarray or, to pass it as it is, name its parameter in `static_argnames`."
+            ) from None
         return False
     return True
 

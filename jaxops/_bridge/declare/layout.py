@@ -14,7 +14,7 @@ from jax.tree_util import PyTreeDef
 from jaxops._bridge.declare.options import Options
 from jaxops._bridge.declare.parameters import Interface, parameters_of
 from jaxops._bridge.declare.signature import Sizes, spread
-from jaxops._bridge.plan import Layout, Shape, Spec
+from jaxops._bridge.plan import Layout, Shape, Spec, StaticLeaf, with_static_leaves
 from jaxops._core.dtypes import is_key
 
 
@@ -34,28 +34,36 @@ def _paths(tree: PyTreeDef) -> list[str]:
 def find_layout(
     interface: Interface,
     options: Options,
-    in_tree: PyTreeDef,
+    with_statics: PyTreeDef,
     avals: Sequence[ShapedArray],
     omitted: tuple[int, ...],
-    statics: Mapping[str, Any],
+    statics: Mapping[Any, Any],
 ) -> Layout:
+    keys = dict.fromkeys(key for key in statics if isinstance(key, int))
+    named = {name: value for name, value in statics.items() if name not in keys}
+    arguments = with_statics.unflatten(avals)
+    in_tree = jax.tree.structure(with_static_leaves(arguments, keys)) if keys else with_statics
     labels = input_labels(interface, in_tree)
     sizes = Sizes()
     batches: list[Shape] = [()] * len(avals)
     if options.signature:
         counts = [tree.num_leaves for tree in in_tree.children()]
-        while len(counts) > len(options.signature.inputs) and len(counts) - 1 in omitted:
-            counts.pop()
+        for i in reversed(range(len(counts))):  # The signature may leave these out.
+            is_last_omitted = i in omitted and i == len(counts) - 1
+            is_spare = is_last_omitted or isinstance(arguments[i], StaticLeaf)
+            if is_spare and len(counts) > len(options.signature.inputs):
+                del counts[i]
         cores = spread(options.signature.inputs, counts)
         batches = list(map(sizes.match, labels, [aval.shape for aval in avals], cores))
     inputs = tuple(map(_input_spec, avals, batches, labels))
 
     shaped_as = None
     if options.infer is not None:
-        structs = list(in_tree.unflatten(jax.ShapeDtypeStruct(s.shape, s.dtype) for s in inputs))
+        tree = with_statics.unflatten(jax.ShapeDtypeStruct(s.shape, s.dtype) for s in inputs)
+        structs = list(with_static_leaves(tree, statics) if keys else tree)
         for position in omitted:
             structs[position] = interface.inputs[position].default
-        results = call_infer(options.infer, structs, statics)
+        results = call_infer(options.infer, structs, named)
     elif options.signature:
         shapes = [sizes.resolve(core, statics) for core in options.signature.results]
         results = _with_dtypes(shapes, options, avals)
@@ -72,7 +80,15 @@ def find_layout(
         _check_inferred(outputs, options.signature.results, sizes)
     batch_rank = _batch_rank(batches, labels)
     return Layout(
-        in_tree, inputs, out_tree, outputs, batch_rank, shaped_as, omitted, tuple(statics)
+        in_tree,
+        inputs,
+        out_tree,
+        outputs,
+        batch_rank,
+        shaped_as,
+        omitted,
+        tuple(named),
+        with_statics,
     )
 
 

@@ -1,8 +1,9 @@
 """The options of `custom_op`, checked."""
 
 import dataclasses
+import importlib.util
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 import jax.numpy as jnp
@@ -23,9 +24,11 @@ class Options:
     zero_copy: bool
     linear: tuple[str, ...]
     thread_safe: bool
-    executor: ThreadPoolExecutor | None
+    executor: Executor | None
     max_saved: int | None
     transport: str
+    nan_on: tuple[type[Exception], ...]
+    static_argnames: tuple[str, ...]
 
     def __post_init__(self) -> None:
         if self.infer is not None and not callable(self.infer):
@@ -49,10 +52,20 @@ class Options:
             )
         if self.host_dtype is not None and self.zero_copy:
             raise ValueError("`host_dtype` copies and `zero_copy` does not. Choose one.")
-        if self.executor is not None and not isinstance(self.executor, ThreadPoolExecutor):
+        if self.executor is not None and not isinstance(self.executor, Executor):
             raise TypeError(
-                f"executor={self.executor!r} cannot share this process's arrays. "
-                "Pass a concurrent.futures.ThreadPoolExecutor."
+                f"executor={self.executor!r} is not a concurrent.futures.Executor. Pass one, such "
+                "as a ThreadPoolExecutor, a ProcessPoolExecutor or Dask's client.get_executor()."
+            )
+        is_local = self.executor is None or isinstance(self.executor, ThreadPoolExecutor)
+        if not is_local and importlib.util.find_spec("cloudpickle") is None:
+            raise ImportError(
+                "an executor that is not a thread pool needs cloudpickle. "
+                "Install it with: pip install cloudpickle"
+            )
+        if not all(isinstance(x, type) and issubclass(x, Exception) for x in self.nan_on):
+            raise TypeError(
+                f"nan_on={self.nan_on!r} must be a subclass of Exception, or a tuple of them."
             )
         if self.max_saved is not None and (type(self.max_saved) is not int or self.max_saved < 0):
             raise ValueError(f"max_saved={self.max_saved!r} must be an integer of at least 0.")
@@ -61,7 +74,7 @@ class Options:
 
     @property
     def convention(self) -> Convention:
-        return Convention(self.vectorized, self.host_dtype, self.zero_copy)
+        return Convention(self.vectorized, self.host_dtype, self.zero_copy, self.nan_on)
 
 
 def parse_dtype(option: str, value: Any) -> np.dtype | None:

@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from inspect import Parameter
 from typing import Any
 
@@ -15,6 +15,7 @@ from jaxops._bridge.trace.planning import unknown_name
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+FROM_FORWARD = frozenset({"ctx", "output", "needs_grad", "input_shapes"})
 
 
 def parameters_of(fn: Callable[..., Any]) -> tuple[Parameter, ...]:
@@ -46,7 +47,9 @@ def _rule(kind: str, fn: Any, provided: Set[str], traced: bool = False) -> Rule:
 class Interface:
     """How callers call an op: its inputs and its static parameters."""
 
-    def __init__(self, fn: Callable[..., Any], zero_copy: bool) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], zero_copy: bool, static_names: Sequence[str]
+    ) -> None:
         parameters = parameters_of(fn)
         names = {p.name for p in parameters if p.kind not in _VARIADIC}
         _check_out(names, zero_copy)
@@ -59,10 +62,22 @@ class Interface:
         self.forward = _rule("forward", fn, provided)
         own = [p for p in parameters if p.name not in provided]
         self.signature = inspect.Signature(own)
-        self.inputs = [p for p in own if p.kind in _POSITIONAL]
-        self.rest = next((p.name for p in own if p.kind is Parameter.VAR_POSITIONAL), None)
-        self.statics = {p.name: p.default for p in own if p.kind is Parameter.KEYWORD_ONLY}
         self.takes_any_static = any(p.kind is Parameter.VAR_KEYWORD for p in own)
+        positional = [p for p in own if p.kind in _POSITIONAL]
+        if unknown := [n for n in static_names if n not in names and not self.takes_any_static]:
+            raise ValueError(
+                f"static_argnames names {unknown[0]!r}, which is not a parameter. "
+                f"Choose from: {', '.join(p.name for p in own if p.kind not in _VARIADIC)}."
+            )
+        named = {*static_names, *(["self"] if self.forward.is_method else [])}
+        self._static_positional = [p.name for p in positional if p.name in named]
+        self.inputs = [p for p in positional if p.name not in named]
+        self.rest = next((p.name for p in own if p.kind is Parameter.VAR_POSITIONAL), None)
+        self.statics = {
+            p.name: p.default
+            for p in own
+            if p.kind is Parameter.KEYWORD_ONLY or p.name in self._static_positional
+        }
         self.input_names = [p.name for p in self.inputs] + ([self.rest] if self.rest else [])
         self._defaults = {k: v for k, v in self.statics.items() if v is not Parameter.empty}
         self._needs_statics = len(self._defaults) < len(self.statics)
@@ -74,20 +89,19 @@ class Interface:
         """A call's inputs, the positions of those that it omits, and its static parameters."""
         statics = {**self._defaults, **kwargs} if kwargs else self._defaults
         is_complete = statics.keys() == self.statics.keys() if kwargs else not self._needs_statics
-        if is_complete and len(args) == len(self.inputs):
+        if is_complete and len(args) == len(self.inputs) and not self._static_positional:
             return args, (), statics
         try:
             bound = self.signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             hint = " `out` is passed only with zero_copy=True." if "'out'" in str(error) else ""
-            if self.input_names[:1] == ["self"]:
-                hint = " An op does not bind to an instance: write custom_op(instance.method)."
             raise TypeError(f"{error}. The op is called as {self.signature}.{hint}") from None
         # Any other default stays with the function, exactly as it was written.
         defaults = {p.name: p.default for p in self.inputs if isinstance(p.default, jax.Array)}
         inputs = [bound.get(p.name, defaults.get(p.name)) for p in self.inputs]
         positional = {p.name for p in self.inputs}
         statics = {name: value for name, value in statics.items() if name not in positional}
+        statics |= {name: bound[name] for name in self._static_positional if name in bound}
         omitted = [
             i for i, p in enumerate(self.inputs) if p.name not in bound and inputs[i] is None
         ]
@@ -105,30 +119,43 @@ class Interface:
         start = self.input_names.index(name)
         return range(start, count if name == self.rest else start + 1)
 
-    def rule(self, kind: str, fn: Callable[..., Any], traced: bool = False) -> Rule:
-        """Read a backward or tangent rule, refusing names that mean nothing."""
+    def rule(
+        self,
+        kind: str,
+        fn: Callable[..., Any],
+        first: str | None,
+        *,
+        traced: bool = False,
+        offers: Set[str] = FROM_FORWARD,
+    ) -> Rule:
+        """Read a derivative rule, refusing names that mean nothing.
+
+        `first` describes its first parameter, unless all are picked by name. `offers` has the names
+        that it may ask for beside the op's own.
+        """
         if not callable(fn):
             raise TypeError(f"the {kind} rule must be a function, not {type(fn).__name__}.")
         parameters = parameters_of(fn)
-        if not parameters or parameters[0].kind not in _POSITIONAL or parameters[0].name == "ctx":
-            seed = "result's cotangent" if kind == "backward" else "tuple of input tangents"
-            raise TypeError(f"the {kind} rule's first parameter must be the {seed}.")
-        names = {p.name for p in parameters[1:] if p.kind not in _VARIADIC}
+        if self.forward.is_method and parameters and parameters[0].name == "self":
+            parameters = parameters[1:]
+        if first is not None:
+            if (
+                not parameters
+                or parameters[0].kind not in _POSITIONAL
+                or parameters[0].name == "ctx"
+            ):
+                raise TypeError(f"the {kind} rule's first parameter must be {first}.")
+            parameters = parameters[1:]
+        names = {p.name for p in parameters if p.kind not in _VARIADIC}
         writes = self._zero_copy and not traced
         _check_out(names, writes)
         own = {*self.input_names, *self.statics}
-        offered = {
-            "ctx",
-            "output",
-            "needs_grad",
-            "input_shapes",
-            *(["out"] if writes else []),
-        } - own
-        for parameter in parameters[1:]:
+        offered = {*offers, *(["out"] if writes else [])} - own
+        if "ctx" in names and traced:
+            raise TypeError(f"a traced {kind} rule has no `ctx`. Recompute, or use the result.")
+        for parameter in parameters:
             if parameter.name in names - own - offered:
                 self._check_unknown(kind, parameter, sorted(own | offered))
-        if "ctx" in names and traced:
-            raise TypeError("a traced backward rule has no `ctx`. Recompute, or use `output`.")
         if "ctx" in names and "ctx" not in self.forward.provided:
             raise TypeError(
                 f"the {kind} rule names `ctx`, but forward does not. "

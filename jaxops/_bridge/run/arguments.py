@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from jaxops._bridge.plan import Argument, Plan, Shape
+from jaxops._bridge.plan import Argument, Plan, Shape, with_static_leaves
 from jaxops._bridge.statics import Statics
 
 _LEAF = jax.tree.structure(0)
@@ -80,6 +80,10 @@ def _getter(plan: Plan, batch: Shape, argument: Argument, start: int) -> Getter:
             return lambda statics, ctx, arrays, out: arrays[start]
         case "operands":
             return lambda statics, ctx, arrays, out: value.unflatten(arrays[start:end])
+        case "mixed":
+            return lambda statics, ctx, arrays, out: with_static_leaves(
+                value.unflatten(arrays[start:end]), statics.values
+            )
         case "static":
             return lambda statics, ctx, arrays, out: statics.values[value]
         case "ctx":

@@ -14,6 +14,9 @@ from jaxops._bridge.run.store import Store
 from jaxops._bridge.run.user_code import Step, as_array
 from jaxops._bridge.statics import Statics
 
+BATCH_INDEX = "_jaxops_batch_index"
+"""The attribute of an exception that says which element raised it, until `explain` words that."""
+
 
 class Loop:
     """The batch axes that the host loops over, for operands of some shapes."""
@@ -29,6 +32,11 @@ class Loop:
     def element_shape(self, shape: Shape) -> Shape:
         return tuple(size for axis, size in enumerate(shape) if axis not in self._axes)
 
+    def index(self, element: int) -> dict[int, int]:
+        """An element's place along each axis of the loop."""
+        places = np.unravel_index(min(element, self.count - 1), self.shape)
+        return dict(zip(self._axes, map(int, places), strict=True))
+
     def rows(self, array: np.ndarray) -> Iterable[np.ndarray]:
         """A view of `array` for each element."""
         if not self.shape:
@@ -38,14 +46,16 @@ class Loop:
         return _rows(array, self.shape)
 
 
-def batch_step(plan: Plan, shapes: Sequence[Shape], executor: Executor, store: Store) -> Step:
+def batch_step(
+    plan: Plan, shapes: Sequence[Shape], executor: Executor, store: Store, statics: Statics | None
+) -> Step:
     """The step that runs every element of a batch."""
     if 0 in plan.batch_shape(shapes):
         return lambda statics, _, *buffers: _zero(buffers[len(plan.operands) :])
     loop = Loop(plan, shapes)
     kernel = Kernel(plan, loop.visible)
     is_single = not loop.shape and executor.runs_in_place
-    step = kernel.step if is_single else _looping(plan, loop, executor.mapper(kernel))
+    step = kernel.step if is_single else _looping(plan, loop, executor.mapper(kernel, statics))
     if any(any(y.summed) for y in plan.results):
         step = _summing(plan, step)
     if plan.result_index(HANDLE) is None and plan.operand_index(HANDLE) is None:
@@ -65,7 +75,11 @@ def _looping(plan: Plan, loop: Loop, run_rows: Any) -> Step:
         columns = map(loop.rows, map(as_array, buffers))
         rows = zip(states or itertools.repeat(None), *columns, strict=False)
         done: list[Any] = []
-        run_rows(statics, rows, loop.count, done.append)
+        try:
+            run_rows(statics, rows, loop.count, done.append)
+        except Exception as error:
+            vars(error)[BATCH_INDEX] = loop.index(len(done))
+            raise
         return done
 
     return step

@@ -1,5 +1,6 @@
 """Ctrl-C. Python tells only the main thread, and XLA turns any exception into one of its own."""
 
+import atexit
 import contextlib
 import inspect
 import signal
@@ -37,6 +38,7 @@ def listen() -> None:
         return
     _sockets.extend(socket.socketpair())
     reader, writer = _sockets
+    atexit.register(lambda: [end.detach() for end in _sockets])  # They last as long as the process.
     writer.setblocking(False)
     previous = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
     if previous != -1:  # An event loop has it.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxops._bridge.plan import Plan, Shape
-from jaxops._bridge.run import saved
+from jaxops._bridge.run import failures, saved
 from jaxops._bridge.run.user_code import Step, user_code
 
 
@@ -13,7 +13,7 @@ class Kernel:
     def __init__(self, plan: Plan, batch: Shape) -> None:
         self.plan, self._batch = plan, batch
         step = (plan.compute or user_code)(plan, batch)
-        self.step: Step = saved.with_ctx(plan, batch, step)
+        self.step: Step = failures.tolerating(plan, saved.with_ctx(plan, batch, step))
 
     def __reduce__(self) -> Any:
         return Kernel, (self.plan, self._batch)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from jaxops._bridge.plan import FAILED, HANDLE, TAG, Plan, Shape
+from jaxops._bridge.run.batch import BATCH_INDEX
 from jaxops._bridge.run.store import Store
 from jaxops._bridge.run.user_code import Step, as_array
 from jaxops._bridge.statics import Statics
@@ -46,13 +47,13 @@ def where_genuine(plan: Plan, shapes: Sequence[Shape], build: Build, store: Stor
             _run_some(plan, build, statics, chosen, operands, results)
         elif handle is not None and np.any(has_failed):
             store.release(operands[handle])
-        spoil(plan, has_failed, operands, results)
+        _spoil(plan, has_failed, operands, results)
         return None
 
     return run
 
 
-def spoil(plan: Plan, has_failed: Any, operands: Sequence[Any], results: Sequence[Any]) -> None:
+def _spoil(plan: Plan, has_failed: Any, operands: Sequence[Any], results: Sequence[Any]) -> None:
     """Put NaN in the derivative of each failed element, unless its seeds are all zero."""
     rank, is_seeded = len(plan.looped), np.False_
     for operand, x in zip(plan.operands, operands, strict=True):
@@ -90,7 +91,12 @@ def _run_some(
         narrowed.append(result._replace(summed=tuple(summed)))
     plan, shapes = dataclasses.replace(plan, results=tuple(narrowed)), [x.shape for x in operands]
     parts = list(map(np.empty, plan.result_shapes(shapes), [y.dtype for y in results]))
-    build(plan, tuple(shapes))(statics, None, *operands, *parts)
+    try:
+        build(plan, tuple(shapes))(statics, None, *operands, *parts)
+    except Exception as error:
+        if axes[0] in (found := vars(error).get(BATCH_INDEX, {})):
+            found |= {axis: int(places[axis][found[axes[0]]]) for axis in axes}
+        raise
     for y, part in zip(results, parts, strict=True):
         if is_shared(y):
             y[...] = part

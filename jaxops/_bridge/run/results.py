@@ -112,11 +112,16 @@ def reader(plan: Plan) -> Reader:
 
 def _gradient_reader(layout: Layout) -> Reader:
     count, fewest = len(layout.in_tree.children()), layout.given
+    statics = [position for position in layout.static_positions if position < fewest]
     as_declared, as_inputs = _tree_reader(gradient_tree(layout)), _tree_reader(layout.in_tree)
 
     def as_sequence(result: Any) -> Sequence[Any]:
-        """One gradient may come in a tuple, and those of omitted inputs may be left out."""
+        """One gradient may come in a tuple, and omitted or static arguments need none."""
         gradients = result if type(result) in (tuple, list) else (result,)
+        if statics and len(gradients) < fewest:
+            gradients = list(gradients)
+            for position in statics:
+                gradients.insert(position, None)
         if not fewest <= len(gradients) <= count:
             raise ValueError
         return as_inputs((*gradients, *[None] * (count - len(gradients))))

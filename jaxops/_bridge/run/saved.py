@@ -4,6 +4,8 @@ State that nothing else refers to cannot change until a rule uses it. Other stat
 where it is lost or has been overwritten, forward runs again.
 """
 
+import contextlib
+import pickle
 import threading
 import weakref
 import zlib
@@ -45,9 +47,14 @@ class Saved:
     is_transparent = True
     """Whether any change to it would show in an image."""
     is_used = False
+    pickled: bytes | None = None
+    """The attributes of a `ctx` that was made in another process."""
     lock: Any = None
     _image: sharing.Image | None = None
     _run: object = None
+
+    def __reduce__(self) -> Any:
+        return _arrived, (self.pickled, self.is_reused)
 
     def hold(self, ctx: Context) -> "Saved":
         self.ctx, nbytes = ctx, freeze(ctx)
@@ -76,6 +83,14 @@ class Saved:
     def watch_everything(self) -> None:
         """Before the first of several uses, since a rule may use its state up."""
         self._image, self.is_used = sharing.Image(sharing.survey(self.ctx).everything), True
+
+
+def _arrived(pickled: bytes | None, is_reused: bool) -> Saved:
+    saved = Saved()
+    saved.pickled, saved.nbytes = pickled, len(pickled or b"")
+    if is_reused:
+        saved.share()
+    return saved
 
 
 def with_ctx(plan: Plan, batch: Shape, step: Step) -> Step:
@@ -128,16 +143,16 @@ class _Restoring:
         saved = saved or Saved()
         if not saved.is_reused:
             if saved.ctx is None or (saved.is_watched and not saved.is_intact()):
-                self._run_forward(statics, saved, arrays)
+                self._remake(statics, saved, arrays)
             return self._step(statics, saved.ctx, *arrays)
         # A rule has the state to itself until it has been seen to leave it intact.
         with saved.lock:
             if not self._can_serve(saved):
-                self._run_forward(statics, saved, arrays)
+                self._remake(statics, saved, arrays)
             if not saved.is_transparent and self._repeats is None:
                 self._try_twice(statics, saved, arrays)
                 if not self._can_serve(saved):
-                    self._run_forward(statics, saved, arrays)
+                    self._remake(statics, saved, arrays)
             if not saved.is_used:
                 saved.watch_everything()
                 return self._step(statics, saved.ctx, *arrays)
@@ -148,8 +163,13 @@ class _Restoring:
         may_be_spoiled = saved.is_used and not saved.is_transparent and not self._repeats
         return not may_be_spoiled and saved.is_intact()
 
-    def _run_forward(self, statics: Statics, saved: Saved, arrays: Sequence[Any]) -> None:
+    def _remake(self, statics: Statics, saved: Saved, arrays: Sequence[Any]) -> None:
         saved.forget()
+        if saved.pickled is not None:
+            with contextlib.suppress(Exception):  # Not all that can be pickled can be unpickled.
+                vars(ctx := Context()).update(pickle.loads(saved.pickled))
+                saved.hold(ctx)
+                return
         inputs, latest.run = list(map(as_array, self._inputs(arrays))), object()
         outputs = self._forward(statics, ctx := Context(), inputs)
         if self._is_own_handle(statics, inputs, arrays):

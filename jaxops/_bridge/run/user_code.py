@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxops._bridge.plan import Plan, Result, Shape, on_host
-from jaxops._bridge.run import views
+from jaxops._bridge.run import failures, views
 from jaxops._bridge.run.arguments import Prepare, invoker, passed
 from jaxops._bridge.run.results import Expected, reader, returned_tree
 from jaxops._bridge.statics import Statics
@@ -37,8 +37,9 @@ def user_code(plan: Plan, batch: Shape) -> Step:
             put(leaves[leaf], arrays[index].__array__())
 
     if plan.convention.zero_copy:
-        return views.writing(plan, batch, puts)
-    invoke = invoker(plan, batch, _copier(plan))
+        invoke = failures.marking(plan, invoker(plan, batch, views.read_only))
+        return views.writing(plan, batch, invoke, puts)
+    invoke = failures.marking(plan, invoker(plan, batch, _copier(plan)))
     is_single = len(returned) == 1 and jax.tree_util.treedef_is_leaf(returned_tree(plan))
     if not is_single or any(returned[0][1].summed):
         return lambda statics, ctx, *arrays: store(invoke(statics, ctx, arrays), arrays)

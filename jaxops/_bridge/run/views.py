@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from jaxops._bridge.plan import Plan, Shape
-from jaxops._bridge.run.arguments import invoker
 from jaxops._bridge.run.results import returned_tree
 from jaxops._bridge.statics import Statics
 
@@ -39,19 +38,22 @@ def without_leaks(plan: Plan, run: Callable[..., Any]) -> Callable[..., Any]:
     return run_on_views
 
 
-def _read_only(array: np.ndarray) -> np.ndarray:
-    view = array.view() if array.flags.c_contiguous else array.copy()
-    view.setflags(False)
-    return view
+def read_only(operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Views, or copies of operands that are not C-contiguous: C code may be given the pointer."""
+    arrays = [x.view() if x.flags.c_contiguous else x.copy() for x in operands]
+    for array in arrays:
+        array.setflags(False)
+    return arrays
 
 
-def writing(plan: Plan, batch: Shape, puts: Sequence[tuple[int, Any, int]]) -> Callable[..., None]:
+def writing(
+    plan: Plan, batch: Shape, invoke: Callable[..., Any], puts: Sequence[tuple[int, Any, int]]
+) -> Callable[..., None]:
     """The step for user code that writes into `out`.
 
     `puts` has, for each result, its place in `out`, how to store it, and its place in the arrays.
     """
     tree, specs = returned_tree(plan), plan.returns.specs
-    invoke = invoker(plan, batch, lambda operands: map(_read_only, operands))
     sums = {y.slot.position for y in plan.results if any(y.summed)}
     direct = {leaf: index for leaf, _, index in puts if leaf not in sums}
 

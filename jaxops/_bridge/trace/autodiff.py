@@ -43,7 +43,7 @@ class _Choice:
         self.saving = plan
         """The forward call, with what the rules need among its results."""
         self.bookkeeping = []
-        if any(way.reads_ctx for way in self.ways):
+        if any("ctx" in rule.provided for way in self.ways for rule in way.rules):
             self.bookkeeping.append(HANDLE)
             # An inner derivative that has asked for the state already will use it too.
             all_wanted = tuple(sorted({*plan.wanted, *wanted}))
@@ -51,6 +51,8 @@ class _Choice:
                 planning.with_wanted(op, plan, all_wanted),
                 keeps_state=plan.result_index(HANDLE) is not None,
             )
+        if plan.convention.nan_on:
+            self.bookkeeping.append(FAILED)
         self.saving = planning.giving(self.saving, self.bookkeeping)
 
 
@@ -111,17 +113,20 @@ def _with_derivative_of(fn: Callable[..., Any], twin: Callable[..., Any]) -> Cal
 def _missing(op: "Definition", what: str, rule: str) -> MissingRuleError:
     name = op.name
     others = {
-        "def_backward": f"call `{name}.def_numeric_gradient()`, or use stop_gradient on its inputs",
+        "def_backward": "or use stop_gradient on its inputs",
         "def_tangent": "write backward in JAX with `def_backward(traced=True)`, or set `linear`",
     }
-    remedy = op.remedy or f"Add one with `@{name}.{rule}`, {others[rule]}."
+    remedy = op.remedy or (
+        f"Add one with `@{name}.{rule}`, `def_jacobian` or `def_implicit`, call "
+        f"`{name}.def_numeric_gradient()`, {others[rule]}."
+    )
     return MissingRuleError(f"custom op '{name}' has no rule for {what}. {remedy}")
 
 
 def _refuse_second_derivative(op: "Definition", plan: Plan, *_: Arrays) -> NoReturn:
     remedy = op.remedy or (
         f"Write backward in JAX, with `@{op.name}.def_backward(traced=True)`; it may call other "
-        "custom ops."
+        "custom ops. Or use `def_implicit`, or `def_jacobian` and a rule for the op that it returns."
     )
     raise MissingRuleError(
         f"custom op '{op.name}' has no second derivative: its {plan.rule.kind} rule runs on the "
@@ -131,7 +136,7 @@ def _refuse_second_derivative(op: "Definition", plan: Plan, *_: Arrays) -> NoRet
 
 def _choose(op: "Definition", plan: Plan, avals: tuple[Any, ...], wanted: list[int]) -> _Choice:
     op.has_been_differentiated = True
-    key = (plan, avals, *wanted, *op.derivatives.items(), jax.sharding.get_abstract_mesh())
+    key = (plan, avals, *wanted, jax.sharding.get_abstract_mesh())
     return op.cached(key, _Choice, op, plan, avals, tuple(wanted))
 
 
@@ -170,7 +175,7 @@ def _jvp(
     for slot in choice.bookkeeping:
         values[slot] = results[choice.saving.result_index(slot)]
     if values:
-        values[TAG] = choice.site.tag_array
+        values[TAG] = choice.site.new_tag(is_staged=isinstance(results[0], jax.core.Tracer))
     at = _Linearization(choice, values, statics)
     moved = linear_map(at.push, at.pull, at.residuals, vectors, choice.site.output_types)
     results = results[: len(plan.results)]

@@ -68,14 +68,15 @@ def plan_rule(
     constants: Mapping[str, Any] | None = None,
 ) -> Plan:
     """The plan for a derivative rule of `forward`. `seeds` is its first argument, if it has one."""
-    layout, parameters = forward.layout, rule.parameters[bool(seeds) :]
-    arguments = _Binder(op, rule, layout, forward.wanted, constants or {}).arguments(parameters)
-    known = {x.slot: x for x in (*input_operands(layout), *_output_operands(layout))}
+    layout, parameters = forward.layout, list(rule.parameters)
+    first = int(rule.is_method and op.interface.forward.is_method)
     if seeds:
-        arguments = (
-            Argument(None, "operands", seeds[0], tuple(x.slot for x in seeds[1])),
-            *arguments,
-        )
+        del parameters[first]
+    arguments = _Binder(op, rule, layout, forward.wanted, constants or {}).arguments(parameters)
+    known = {x.slot: x for x in (*input_operands(layout), *output_operands(layout))}
+    if seeds:
+        seed = Argument(None, "operands", seeds[0], tuple(x.slot for x in seeds[1]))
+        arguments = (*arguments[:first], seed, *arguments[first:])
         known |= {x.slot: x for x in seeds[1]}
     slots = [slot for argument in arguments for slot in argument.slots]
     if "ctx" in rule.provided:  # To run forward again, and to see that it agrees.
@@ -98,7 +99,7 @@ def input_operands(layout: Layout) -> list[Operand]:
     return [Operand(Slot("input", i), spec) for i, spec in enumerate(layout.inputs)]
 
 
-def _output_operands(layout: Layout) -> list[Operand]:
+def output_operands(layout: Layout) -> list[Operand]:
     return [Operand(Slot("output", i), spec) for i, spec in enumerate(layout.outputs)]
 
 
@@ -155,7 +156,10 @@ class _Binder:
     ) -> None:
         self._name, self._interface, self._rule, self._layout = op.name, op.interface, rule, layout
         self._wanted, self._constants = set(wanted), constants
-        self._trees, self._leaves = layout.in_tree.children(), leaves_of_children(layout.in_tree)
+        self._trees, self._leaves = (
+            layout.with_statics.children(),
+            leaves_of_children(layout.in_tree),
+        )
 
     def arguments(self, parameters: Sequence[Parameter]) -> tuple[Argument, ...]:
         named = {p.name for p in parameters if p.kind is not Parameter.VAR_POSITIONAL}
@@ -176,7 +180,7 @@ class _Binder:
         elif name == interface.rest:
             start = len(interface.inputs)
             slots = tuple(slot for i in range(start, len(self._trees)) for slot in self._slots(i))
-            yield Argument(keyword, "operands", treedef_tuple(self._trees[start:]), slots)
+            yield self._tree(keyword, treedef_tuple(self._trees[start:]), slots)
         elif name in interface.input_names:
             yield self._input(keyword, interface.input_names.index(name))
         elif name in statics:
@@ -195,12 +199,18 @@ class _Binder:
     def _input(self, keyword: str | None, position: int) -> Argument:
         if position in self._layout.omitted:
             return Argument(keyword, "constant", self._interface.inputs[position].default)
-        return Argument(keyword, "operands", self._trees[position], self._slots(position))
+        if position in self._layout.static_positions:
+            return Argument(keyword, "static", self._trees[position].unflatten(()).key)
+        return self._tree(keyword, self._trees[position], self._slots(position))
+
+    def _tree(self, keyword: str | None, tree: PyTreeDef, slots: tuple[Slot, ...]) -> Argument:
+        is_plain = self._layout.with_statics == self._layout.in_tree or not tree.children()
+        return Argument(keyword, "operands" if is_plain else "mixed", tree, slots)
 
     def _provided(self, keyword: str | None, name: Any) -> Argument:
         layout = self._layout
         if name == "output":
-            slots = tuple(x.slot for x in _output_operands(layout))
+            slots = tuple(x.slot for x in output_operands(layout))
             return Argument(keyword, "operands", layout.out_tree, slots)
         if name == "needs_grad":
             flags = (i in self._wanted for i in range(len(layout.inputs)))

@@ -102,7 +102,9 @@ def _lower(
         split = functools.partial(sharding.on_each_device, plan, bound)
         return mlir.lower_fun(split)(ctx, *operands)
     request = backends.Request(ctx, op.host, plan, statics, on_cpu, op.options.transport, mesh)
-    return backends.lower(request, operands)
+    # XLA names an instruction after its location, and the profiler shows that name.
+    with jax_internals.named_location(ctx, f"{op.name}.{plan.rule.kind}") as named:
+        return backends.lower(request._replace(ctx=named), operands)
 
 
 host_call_p.def_impl(_run_now)

@@ -78,7 +78,7 @@ def _summary(y: jax.Array) -> jax.Array:
     for axis in range(y.ndim):
         bits = (bits + lax.broadcasted_iota(np.uint32, y.shape, axis)) * np.uint32(0x85EBCA6B)
         bits = (bits ^ (bits >> 15)) * np.uint32(0xC2B2AE35)
-    sums = [jnp.sum(jnp.where((bits >> 31 - i) & 1, y, -y)) for i in range(_PROJECTIONS)]
+    sums = [jnp.sum(y * (((bits >> 31 - i) & 1) * 2.0 - 1)) for i in range(_PROJECTIONS)]
     return jnp.stack([jnp.sqrt(jnp.sum(y * y)), *sums]) / max(y.size, 1) ** 0.5
 
 

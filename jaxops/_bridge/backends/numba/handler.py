@@ -21,8 +21,8 @@ from jaxops._bridge.backends.callbacks import callback
 from jaxops._bridge.backends.numba import frame, runtime, source
 from jaxops._bridge.backends.numba.source import NotNativeError, Source
 from jaxops._bridge.backends.rendezvous import Rendezvous
+from jaxops._bridge.log import logger
 from jaxops._bridge.plan import HANDLE, Plan, Shape
-from jaxops._bridge.run.executors import logger
 from jaxops._bridge.run.locks import enclosing
 from jaxops._bridge.statics import key_of
 from jaxops._core import jax_internals

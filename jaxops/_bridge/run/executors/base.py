@@ -6,14 +6,13 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from jaxops._bridge.log import logger
 from jaxops._bridge.plan import Plan
 from jaxops._bridge.run import interrupts
 from jaxops._bridge.run.kernel import Kernel
 from jaxops._bridge.run.locks import Locks, enclosing
 from jaxops._bridge.run.saved import latest
 from jaxops._bridge.statics import Statics
-
-logger = logging.getLogger("jaxops")
 
 Rows = Iterable[Sequence[Any]]
 """For each element of a batch, its state and then its arrays."""
@@ -29,6 +28,7 @@ class Executor:
 
     def __init__(self, plan: Plan, pool: Any, locks: Locks | None) -> None:
         self.plan, self.pool, self.outer = plan, pool, enclosing.value
+        self.is_thread_safe = locks is None
         self._lock: Any = contextlib.nullcontext()
         self._held: tuple[int, ...] = (id(pool),)
         if locks is not None:
@@ -53,8 +53,8 @@ class Executor:
 
         return guarded
 
-    def mapper(self, kernel: Kernel) -> Mapper:
-        """A function that runs `kernel` on each row."""
+    def mapper(self, kernel: Kernel, statics: Statics | None) -> Mapper:
+        """A function that runs `kernel` on each row. `statics` are its own, if known by now."""
         step = kernel.step
 
         def in_order(statics: Statics, rows: Rows, count: int, done: Any) -> None:

@@ -72,10 +72,10 @@ class SideBySide(OnPool):
     def guard(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         return fn
 
-    def mapper(self, kernel: Kernel) -> Mapper:
+    def mapper(self, kernel: Kernel, statics: Statics | None) -> Mapper:
         step, in_order = (
             Executor.guard(self, kernel.step),
-            Executor.guard(self, super().mapper(kernel)),
+            Executor.guard(self, super().mapper(kernel, statics)),
         )
         results = self.plan.results
         sums = [i - len(results) for i, y in enumerate(results) if any(y.summed)]

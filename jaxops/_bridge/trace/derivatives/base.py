@@ -1,12 +1,14 @@
 """What a way of differentiating is, and the call that it differentiates."""
 
 import functools
+import weakref
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from jax import lax
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
@@ -29,14 +31,15 @@ class Site:
         self, op: "Definition", plan: Plan, avals: Sequence[ShapedArray], wanted: tuple[int, ...]
     ) -> None:
         self.op, self.layout, self.wanted = op, plan.layout, wanted
-        self.forward = planning.plan_forward(op, plan.layout, plan.looped, wanted)
+        self.forward = op.plan_forward(plan.layout, plan.looped, wanted)
         self.inputs = list(avals[: len(plan.layout.inputs)])
         self.outputs = sharding.result_types(self.forward, self.inputs)
         self.input_types = [self.inputs[i].to_tangent_aval() for i in wanted]
         self.output_types = [self.outputs[i].to_tangent_aval() for i in self.layout.smooth]
         # The same in every process and trace, since residuals may move between those.
         self.tag = zlib.crc32(repr((op.name, self.layout.inputs, wanted)).encode()) >> 1 | 1
-        self.tag_array = np.full((*[1] * len(plan.looped), 1), self.tag, np.uint32)
+        self._tag_array = np.full((*[1] * len(plan.looped), 1), self.tag, np.uint32)
+        self._untouched: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._completed = functools.cache(planning.taking)
 
     @functools.cached_property
@@ -47,18 +50,31 @@ class Site:
 
     def call(self, plan: Plan, values: Values, statics: Statics) -> Arrays:
         """Run `plan` on the host. Even a rule that reads no `ctx` takes the handle, to free it."""
-        slots = [slot for slot in (HANDLE, FAILED) if slot in values]
-        if self.may_be_replaced(values):
-            slots.append(TAG)
-        plan = self._completed(plan, tuple(slots), self.tag)
+        values = self.essential(values)
+        slots = tuple([slot for slot in (HANDLE, FAILED, TAG) if slot in values])
+        plan = self._completed(plan, slots, self.tag)
         return call_host(self.op, plan, statics, [values[x.slot] for x in plan.operands])
+
+    def new_tag(self, is_staged: bool) -> Any:
+        """In a program it comes from an operation: JAX keeps a constant out of the residuals."""
+        if not is_staged:
+            return self._tag_array
+        tag = lax.broadcast(np.uint32(self.tag), self._tag_array.shape)
+        self._untouched[id(tag)] = tag
+        return tag
 
     def may_be_replaced(self, values: Values) -> bool:
         """Whether the residuals could be zeros, or another branch's, for all that is known now."""
         tag = values.get(TAG)
-        if tag is None or isinstance(tag, jax.core.Tracer):
-            return tag is not None
-        return np.asarray(tag).tobytes() != self.tag_array.tobytes()
+        if tag is None or self._untouched.get(id(tag)) is tag:
+            return False
+        is_traced = isinstance(tag, jax.core.Tracer)
+        return is_traced or np.asarray(tag).tobytes() != self._tag_array.tobytes()
+
+    def essential(self, values: Values) -> Values:
+        """`values`, without the tag if that is known to be right."""
+        keeps_tag = self.may_be_replaced(values)
+        return {slot: x for slot, x in values.items() if slot != TAG or keeps_tag}
 
     def with_tangents(self, values: Values, tangents: Arrays) -> Values:
         """`values` and a seed for each input: its tangent, or else zeros."""
@@ -102,8 +118,8 @@ class Derivative:
         self.site, self.given = site, given
 
     @property
-    def reads_ctx(self) -> bool:
-        return isinstance(self.given, Rule) and "ctx" in self.given.provided
+    def rules(self) -> list[Rule]:
+        return [self.given] if isinstance(self.given, Rule) else []
 
     @property
     def needs(self) -> Sequence[Slot]:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
-from jaxops._bridge.plan import TAG, Plan
+from jaxops._bridge.plan import FAILED, TAG, Plan, Slot
 from jaxops._bridge.run.arguments import invoker
 from jaxops._bridge.run.results import reader
 from jaxops._bridge.statics import Statics
@@ -25,6 +25,8 @@ class InJax(Derivative):
     """A subclass gives `push_one` or `pull_one`, and the other follows by transposing it."""
 
     is_smooth = True
+    may_call_ops = True
+    """Whether the products run code of the user's."""
 
     def push_one(self, values: Values, statics: Statics, tangents: Arrays) -> Arrays:
         specs = [self.site.layout.outputs[i] for i in self.site.layout.smooth]
@@ -48,19 +50,29 @@ class InJax(Derivative):
         self, product: Product, values: Values, statics: Statics, vectors: Arrays
     ) -> Arrays:
         def one(values: Values, vectors: Arrays) -> Arrays:
-            return list(product(values, statics, vectors))
+            residuals = {slot: x for slot, x in values.items() if slot not in (TAG, FAILED)}
+            has_failed = values.get(FAILED, np.False_)
 
-        residuals = {slot: x for slot, x in values.items() if slot != TAG}
-        if not self.site.may_be_replaced(values):
-            return self.mapped(one, residuals, list(vectors))
-        # The rule may call ops, which must not run on residuals that no forward call made.
-        is_genuine = jnp.all(values[TAG] == self.site.tag)
-        has_any, others = _genuine_element(is_genuine, lax.stop_gradient(residuals))
-        residuals = jax.tree.map(functools.partial(jnp.where, is_genuine), residuals, others)
-        run = functools.partial(self.mapped, one)
-        types = jax.make_jaxpr(run)(residuals, list(vectors)).out_avals
-        zeros = lambda *_: list(map(ad.zeros_like_aval, types))  # noqa: E731
-        return lax.cond(has_any, run, zeros, residuals, list(vectors))
+            def run(residuals: Values) -> Arrays:
+                return vary_alike(product(residuals, statics, vectors), like=[*values.values()])
+
+            if self.may_call_ops and (TAG in values or FAILED in values):
+                has_tag = values[TAG][0] == self.site.tag if TAG in values else True
+                run = functools.partial(_where_genuine, run, has_tag & ~has_failed)
+            if self.site.forward.convention.nan_on:
+                return _with_failures(run, residuals, vectors, has_failed)
+            return run(residuals)
+
+        return self.mapped(one, self.site.essential(values), list(vectors))
+
+    def output_seeds(self, cotangents: Arrays) -> Values:
+        """One element's seed for each output: its cotangent, or else zeros."""
+        layout = self.site.layout
+        given = dict(zip(layout.smooth, cotangents, strict=True))
+        return {
+            Slot("seed", i): given[i] if i in given else jnp.zeros(spec.shape, spec.dtype)
+            for i, spec in enumerate(layout.outputs)
+        }
 
     def mapped(self, fn: Callable[..., Any], *trees: Any) -> Any:
         """`fn`, which returns a list, over the site's batch axes."""
@@ -69,6 +81,29 @@ class InJax(Derivative):
             lambda *xs: fn(*tree.unflatten(xs)), len(self.site.forward.looped), *arrays
         )
         return vary_alike(results, like=arrays)
+
+
+def _with_failures(
+    run: Callable[[Values], Arrays], residuals: Values, vectors: Arrays, has_failed: Any
+) -> Arrays:
+    """NaN after a failure, except that all-zero vectors give zero, to every order."""
+    floats = [x for x in residuals.values() if jnp.issubdtype(x.dtype, jnp.inexact)]
+    is_bad = functools.reduce(jnp.logical_or, [~jnp.isfinite(x).all() for x in floats], has_failed)
+    is_masked = functools.reduce(jnp.logical_and, [(x == 0).all() for x in vectors], is_bad)
+    results = run(_select(is_masked, lax.stop_gradient(residuals), residuals))
+    return [jnp.where(is_masked, 0, y * jnp.where(has_failed, np.nan, 1.0)) for y in results]
+
+
+def _where_genuine(run: Callable[[Values], Arrays], is_genuine: Any, residuals: Values) -> Arrays:
+    """`run(residuals)`, or anything at all if no successful forward call made those."""
+    has_any, others = _genuine_element(is_genuine, lax.stop_gradient(residuals))
+    residuals = _select(is_genuine, residuals, others)
+    types = jax.make_jaxpr(run)(residuals).out_avals
+    return lax.cond(has_any, run, lambda _: list(map(ad.zeros_like_aval, types)), residuals)
+
+
+def _select(condition: Any, chosen: Values, otherwise: Values) -> Values:
+    return jax.tree.map(functools.partial(jnp.where, condition), chosen, otherwise)
 
 
 @jax.custom_batching.custom_vmap
@@ -98,13 +133,6 @@ def run_traced(plan: Plan, values: Values, statics: Statics) -> Sequence[Any]:
     """Call a rule that is written in JAX, and give each array that it returns."""
     operands = [values[x.slot] for x in plan.operands]
     return reader(plan)(invoker(plan, (), tuple)(statics, None, operands))
-
-
-def as_real_vector(arrays: Arrays) -> jax.Array:
-    """All the arrays' numbers in order, each complex one as its real and imaginary parts."""
-    parts = [jnp.stack([x.real, x.imag], -1) if jnp.iscomplexobj(x) else x for x in arrays]
-    dtype = np.result_type(np.float32, *(x.dtype for x in parts if x.dtype.itemsize > 4))
-    return jnp.concatenate([x.astype(dtype).ravel() for x in parts])
 
 
 def _mapped(fn: Callable[..., Any], rank: int, *arrays: jax.Array) -> Any:

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,19 +13,16 @@ from jaxops._bridge.run import differences
 from jaxops._bridge.statics import Statics
 from jaxops._bridge.trace import planning
 from jaxops._bridge.trace.derivatives.base import Values, read_by
-from jaxops._bridge.trace.derivatives.in_jax import InJax, as_real_vector
+from jaxops._bridge.trace.derivatives.in_jax import InJax
+from jaxops._bridge.trace.derivatives.real_vectors import as_real_vector
 from jaxops._core.linear import Arrays
-
-
-def _with_axis(x: Any, axis: int) -> Any:
-    return (np if isinstance(x, np.ndarray) else jnp).expand_dims(x, axis)
 
 
 class Numeric(InJax):
     """The columns are the last batch axis of one call, so the op's executor runs them too."""
 
     push_rank = pull_rank = 5
-    is_smooth = False
+    is_smooth = may_call_ops = False
 
     @functools.cached_property
     def _plan(self) -> Plan:
@@ -52,7 +48,7 @@ class Numeric(InJax):
     def prepare(self, values: Values, statics: Statics) -> Values:
         site, rank = self.site, len(self.site.forward.looped)
         count = sum(differences.real_count(site.layout.inputs[i]) for i in site.wanted)
-        operands = {slot: _with_axis(x, rank) for slot, x in values.items()}
+        operands = {slot: jnp.expand_dims(x, rank) for slot, x in site.essential(values).items()}
         operands[differences.COLUMN] = np.arange(count, dtype=np.int32).reshape(*[1] * rank, count)
         columns = site.call(self._plan, operands, statics)
         return {Slot("columns", i): x for i, x in enumerate(columns)}

@@ -3,8 +3,6 @@
 import functools
 from collections.abc import Sequence
 
-import jax.numpy as jnp
-
 from jaxops._bridge.plan import Plan, Slot
 from jaxops._bridge.run.results import Expected
 from jaxops._bridge.statics import Statics
@@ -26,13 +24,7 @@ class Traced(InJax):
         return read_by(self._plan)
 
     def pull_one(self, values: Values, statics: Statics, cotangents: Arrays) -> Arrays:
-        layout = self.site.layout
-        given = dict(zip(layout.smooth, cotangents, strict=True))
-        seeds = {
-            Slot("seed", i): given[i] if i in given else jnp.zeros(spec.shape, spec.dtype)
-            for i, spec in enumerate(layout.outputs)
-        }
-        leaves = run_traced(self._plan, {**values, **seeds}, statics)
+        leaves = run_traced(self._plan, {**values, **self.output_seeds(cotangents)}, statics)
         return [
             Expected(self._plan, y.spec).traced(leaves[y.slot.position]) for y in self._plan.results
         ]
