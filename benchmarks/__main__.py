@@ -17,6 +17,7 @@ from benchmarks import (
     pytorch,
     report,
     scaling,
+    solvers,
 )
 from benchmarks.race import race
 
@@ -25,6 +26,7 @@ GROUPS = {
     for group in (
         bridge.bridge,
         bridge.numba,
+        solvers.solvers,
         pytorch.pytorch,
         mxnet_custom.mxnet,
         operators.activations,

@@ -1,6 +1,7 @@
 """`check_op` passes what is right, and catches each planted fault."""
 
 import itertools
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -96,7 +97,7 @@ def test_a_vectorized_op_that_mixes_rows(custom_op):
 def test_a_false_linear(forward, slope, custom_op):
     op = custom_op(lambda x: forward(x), linear="x")
     op.def_backward(lambda grad, x: grad * slope(x))
-    with pytest.raises(AssertionError, match="forward mode failed"):
+    with pytest.raises(AssertionError, match="not linear in the inputs"):
         check_op(op, abs(normal(3)))
 
 
@@ -191,3 +192,19 @@ def test_a_wrong_element_beside_a_far_larger_one():
 def test_an_integer_op_that_mixes_rows():
     with pytest.raises(AssertionError, match="vmap over input 0"):
         check_op(jaxops.custom_op(lambda x: x.cumsum(0), vectorized=True), np.arange(4))
+
+
+@pytest.mark.parametrize("error", [0, 0.02])
+def test_second_derivatives(error):
+    op = jaxops.custom_op(np.sin, signature="()->()")
+    op.def_jacobian(lambda x: np.cos(x)).def_jacobian(lambda x: -np.sin(x) * (1 + error))
+    with pytest.raises(AssertionError, match="second derivative") if error else nullcontext():
+        check_op(op, normal(3))
+
+
+@pytest.mark.parametrize("offset", [0, 0.1])
+def test_a_residual_must_be_zero_at_the_solution(offset):
+    op = jaxops.custom_op(np.sqrt, signature="()->()")
+    op.def_implicit(lambda root, x: 1e6 * (root * root - x + offset))
+    with pytest.raises(AssertionError, match="residual is not zero") if offset else nullcontext():
+        check_op(op, 1 + abs(normal(3)))

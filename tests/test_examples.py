@@ -37,10 +37,18 @@ def test_linear_operator():
     check_op(load("linear_operator", "__main__")["blur"], normal(7))
 
 
-def test_pde_fit():
-    example = load("pde_fit", "__main__")
-    conductivity, heating = np.exp(normal(64) / 4), normal(63)
-    check_op(example["temperatures"], conductivity, heating, gradient=example["GRADIENT"])
+def test_pde_inverse():
+    check_op(load("pde_inverse", "__main__")["simulate"], normal(5) / 4)
+
+
+def test_nuts_through_a_solver_that_fails():
+    done = launch("nuts_ode")  # NumPyro's own code warns, which a test would take for an error.
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_simulator_on_a_process_pool():
+    done = launch("process_pool")
+    assert done.returncode == 0, done.stderr
 
 
 def test_soft_dtw():

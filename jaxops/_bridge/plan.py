@@ -197,6 +197,8 @@ class Plan:
     """Whether what forward saves is known to be needed more than once."""
     tag: int = 0
     """What the operand `TAG` holds, where there is one."""
+    may_mix_residuals: bool = False
+    """Under `vmap`, two branches of a `cond` that call one op may get each other's residuals."""
     settings: tuple[Any, ...] = ()
     """Whatever else tells this call from another of the same rule."""
 

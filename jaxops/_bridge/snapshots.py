@@ -14,7 +14,7 @@ _copies: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDiction
 
 
 def is_sparse(value: Any) -> bool:
-    return type(value).__module__.startswith("scipy.sparse._") and hasattr(value, "tocsr")
+    return str(type(value).__module__).startswith("scipy.sparse._") and hasattr(value, "tocsr")
 
 
 def is_frozen(array: Any) -> bool:

@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import jax.ad_checkpoint
-import jax.extend.mlir
 import numpy as np
 from jax.extend import core
 from jax.interpreters import mlir
@@ -145,17 +144,20 @@ def private_cpu_device(depth: int) -> Any:
         return None
 
 
-def default_device_switch() -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
-    """Functions that set this thread's default device, and undo that given what the first gave."""
-    setting: Any = jax.default_device
-    if hasattr(setting, "swap_local") and hasattr(setting, "set_local"):
-        return setting.swap_local, setting.set_local
+def switch(setting: Any) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+    """Functions that enter `setting(value)`, and leave it given what the first returned.
 
-    def use(device: Any) -> contextlib.ExitStack:
-        (stack := contextlib.ExitStack()).enter_context(setting(device))
+    They take a quarter of the time that `with` does.
+    """
+    state = getattr(setting, "_obj", setting)
+    if hasattr(state, "swap_local") and hasattr(state, "set_local"):
+        return state.swap_local, state.set_local
+
+    def enter(value: Any) -> contextlib.ExitStack:
+        (stack := contextlib.ExitStack()).enter_context(setting(value))
         return stack
 
-    return use, contextlib.ExitStack.close
+    return enter, contextlib.ExitStack.close
 
 
 def device_count(ctx: Any) -> int | None:
@@ -166,11 +168,11 @@ def device_count(ctx: Any) -> int | None:
 @contextlib.contextmanager
 def named_location(ctx: Any, name: str) -> Iterator[Any]:
     """Give the operations that a lowering rule emits a name. Yields the context to emit them in."""
-    ir, stack = _find("jax.extend.mlir", "ir"), getattr(ctx, "name_stack", None)
-    if ir is None or not hasattr(stack, "extend"):
+    location, stack = _find("jax.extend.mlir.ir", "Location"), getattr(ctx, "name_stack", None)
+    if location is None or not hasattr(stack, "extend"):
         yield ctx
         return
-    with ir.Location.name(str(stack := stack.extend(name)), ir.Location.current):
+    with location.name(str(stack := stack.extend(name)), location.current):
         yield ctx.replace(name_stack=stack)
 
 

@@ -15,12 +15,15 @@ from jaxops._bridge.declare.options import parse_dtype
 from jaxops._bridge.objects import PrivateState
 from jaxops._bridge.trace.autodiff import MissingRuleError
 from jaxops._core.dtypes import is_key
+from jaxops._extension.declared import implicit_residual, linear_leaves
 
 __all__ = [
     "MissingRuleError",
     "PrivateState",
     "adapter_op",
     "call_infer",
+    "implicit_residual",
+    "linear_leaves",
     "naming",
     "on_host",
     "one_key",

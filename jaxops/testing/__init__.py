@@ -1,5 +1,7 @@
 """Checks for differentiable functions, custom ops or not."""
 
+import re
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxops import CustomOp
 from jaxops._core.dtypes import in_double, is_key
 from jaxops._core.linear import replaced
 from jaxops._extension import MissingRuleError
+from jaxops.testing._declarations import check_declarations
 from jaxops.testing._differences import Differences
 
 try:
@@ -21,6 +25,8 @@ __all__ = ["check_op"]
 
 _ELEMENTS = 24
 """How many elements of each input are differenced one at a time."""
+_NO_SECOND_ORDER = re.compile("NotImplementedError|not support JVP|does not work for lax.while")
+"""What JAX and PyTorch say of code that has no second derivative."""
 _DATA = np.ndarray | np.generic | float | complex
 """A Python integer may be an axis, so it stays as it is."""
 
@@ -29,9 +35,11 @@ def check_op(op: Callable[..., Any], /, *args: Any, **params: Any) -> None:
     """Check `op(*args, **params)`, and raise an `AssertionError` that says what is wrong.
 
     The checks are repeatability, eager against jit, vmap against a loop, the gradient against
-    finite differences, and forward mode where there is one. Every floating array in `args` is
-    differentiated. Choose a point away from kinks, and small arrays: of each, 24 elements are
-    differenced one by one, and the rest together.
+    finite differences, and forward mode and second derivatives where there are any. For a custom
+    op, a `def_implicit` residual must be zero at the solution, and what is `linear` must be so.
+
+    Every floating array in `args` is differentiated. Choose a point away from kinks, and small
+    arrays: of each, 24 elements are differenced one by one, and the rest together.
     """
     paths, tree = jax.tree.flatten_with_path(args)
     leaves = [jnp.asarray(x) if isinstance(x, _DATA) else x for _, x in paths]
@@ -44,6 +52,10 @@ def check_op(op: Callable[..., Any], /, *args: Any, **params: Any) -> None:
         return [jax.random.key_data(y) if is_key(y.dtype) else y for y in results]
 
     labels = [f"input {paths[i][0][0].idx}{jax.tree_util.keystr(paths[i][0][1:])}" for i in varied]
+    if isinstance(op, types.MethodType) and isinstance(op.__func__, CustomOp):
+        check_declarations(op.__func__, (op.__self__, *args), params)
+    elif isinstance(op, CustomOp):
+        check_declarations(op, args, params)
     _Checker(flat, [leaves[i] for i in varied], labels).run()
 
 
@@ -77,18 +89,44 @@ class _Checker:
         gradients, compiled = self.gradients(*self.inputs), jax.jit(self.gradients)
         noise = self.noise(compiled, gradients)
         self.floors = dict(zip(self.gradient_labels, noise, strict=True))
-        self.check_differences(gradients)
+        differences = Differences(self.smooth_outputs, self.inputs, self.cotangents, self.eps)
+        self.check_differences("gradient", differences, self.gradient_labels, gradients)
         self.compare("repeatability", self.gradient_labels, self.gradients(*self.inputs), gradients)
         self.compare("eager against jit", self.gradient_labels, compiled(*self.inputs), gradients)
         self.check_vmap(compiled, self.gradient_labels)
         self.check_forward_mode(gradients)
+        self.check_second_order(gradients)
+
+    def check_second_order(self, gradients: Sequence[Any]) -> None:
+        """The gradient, which is known good, is a function too: check that one's gradient."""
+        weights = [
+            np.where(np.isfinite(g), self.random_like(g), np.zeros_like(g)) for g in gradients
+        ]
+        try:
+            seconds = jax.jit(lambda *xs: jax.vjp(self.gradients, *xs)[1](tuple(weights)))(
+                *self.inputs
+            )
+            jax.block_until_ready(seconds)
+        except Exception as error:
+            if isinstance(error, MissingRuleError) or _NO_SECOND_ORDER.search(repr(error)):
+                return
+            raise
+        labels = [f"the second derivative in {label}" for label in self.labels]
+        floor = max(
+            *self.floors.values(), 200 * self.eps * max(map(_largest, map(in_double, gradients)))
+        )
+        self.floors |= dict.fromkeys(labels, floor)
+        differences = Differences(self.gradients, self.inputs, weights, self.eps)
+        self.check_differences("second derivative", differences, labels, seconds)
 
     def smooth_outputs(self, *inputs: Any) -> list[jax.Array]:
         outputs = self.fn(*inputs)
         return [outputs[i] for i in self.smooth]
 
     def gradients(self, *inputs: Any) -> Sequence[jax.Array]:
-        return jax.vjp(self.smooth_outputs, *inputs)[1](self.cotangents)
+        outputs, pullback = jax.vjp(self.smooth_outputs, *inputs)
+        pairs = zip(self.cotangents, outputs, strict=True)  # Differences may be taken in float64.
+        return pullback([cotangent.astype(y.dtype) for cotangent, y in pairs])
 
     def noise(self, compiled: Callable[..., Any], gradients: Sequence[Any]) -> list[float]:
         """How far rounding may move each gradient, seen by nudging the inputs' last bits."""
@@ -189,12 +227,13 @@ class _Checker:
                 found[-1][1][index] = unit
         return found + ([(None, in_double(self.random_like(x)))] if x.size > _ELEMENTS else [])
 
-    def check_differences(self, gradients: Sequence[Any]) -> None:
-        check = "gradient against finite differences"
-        differences = Differences(self.smooth_outputs, self.inputs, self.cotangents, self.eps)
+    def check_differences(
+        self, what: str, differences: Differences, labels: Sequence[str], gradients: Sequence[Any]
+    ) -> None:
+        check = f"{what} against finite differences"
         # What rounding alone may do to a right gradient: far less than the faults to be caught.
         rounding = min(max(1e-6, 1000 * self.eps), 8 * self.eps**0.5, 0.05)
-        for i, (x, label) in enumerate(zip(self.inputs, self.gradient_labels, strict=True)):
+        for i, (x, label) in enumerate(zip(self.inputs, labels, strict=True)):
             gradient = in_double(gradients[i])
             estimate, slack = np.zeros_like(gradient), np.full(x.shape, np.inf)
             shared = rounding * _largest(gradient) / 32 + self.floors[label]

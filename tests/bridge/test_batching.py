@@ -112,7 +112,11 @@ def test_vectorized_code_sees_size_one_on_a_shared_input(custom_op):
 def test_vectorized_code_must_return_the_full_batch(custom_op, run):
     op = custom_op(lambda a, b: a, vectorized=True)
     assert_fails(
-        run(jax.vmap(op, (None, 0))), normal(2), normal(3, 2), match="returns the full batch"
+        run(jax.vmap(op, (None, 0))),
+        normal(2),
+        normal(3, 2),
+        match="returns the full batch",
+        raises=ValueError,
     )
 
 

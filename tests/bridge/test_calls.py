@@ -335,10 +335,37 @@ def test_eager_results_follow_jaxs_settings(custom_op, make_mesh):
     assert (op(x).committed, jax.typeof(op(x))) == (False, jax.typeof(x))
     with jax.default_device(device := jax.devices("cpu")[2]):
         assert op(x).devices() == {device}
-    with jax.debug_nans(True), pytest.raises(FloatingPointError):
-        op(x)
+    with jax.default_device(device):
+        elsewhere = jnp.ones(2) * 2
+    assert op(elsewhere).devices() == jnp.sin(elsewhere).devices() != {device}
+    with pytest.raises(ValueError, match="incompatible devices"):
+        custom_op(np.add)(*(jax.device_put(x, device) for device in jax.devices("cpu")[:2]))
     mesh = make_mesh("Explicit")
     assert op(x).sharding.mesh == mesh
+
+
+def test_the_ops_name_shows(custom_op, run):
+    @custom_op
+    def unlucky(x):
+        return x * np.nan
+
+    unlucky.def_backward(lambda grad: grad)
+    step = jax.jit(jax.value_and_grad(unlucky))
+    assert "unlucky.forward" in str(jax.make_jaxpr(step)(1.0))
+    assert "unlucky.backward" in step.lower(1.0).compile().as_text()
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="'unlucky', forward"):
+        run(unlucky)(1.0)
+
+
+def test_the_profiler_shows_the_ops_name(tmp_path):
+    step = jax.jit(jaxops.custom_op(scipy.special.dawsn))
+    step(normal(3))
+    with jax.profiler.trace(tmp_path):
+        step(normal(3)).block_until_ready()
+    (path,) = tmp_path.rglob("*.xplane.pb")
+    planes = jax.profiler.ProfileData.from_file(str(path)).planes
+    events = [event for plane in planes for line in plane.lines for event in line.events]
+    assert any("dawsn_forward" in event.name for event in events)
 
 
 def test_the_option_picks_the_transport(custom_op, transport):

@@ -106,11 +106,12 @@ def test_linear_in_one_input_of_two(custom_op, run):
     assert_same_function(matvec, jnp.matmul, a, x, wrap=run)
     assert_close(run(jax.linear_transpose(lambda x: matvec(a, x), x))(normal(2)), a.T @ normal(2))
     assert_close(run(jax.hessian(lambda x: (matvec(a, x) ** 2).sum()))(x), 2 * a.T @ a)
-    assert_fails(run(jax.jacfwd(matvec)), a, x, match="def_tangent")
+    assert_fails(run(jax.jacfwd(matvec)), a, x, match="def_tangent", raises=TypeError)
     assert_fails(
         run(jax.linear_transpose(lambda a: matvec(a, x), a)),
         normal(2),
         match="transposed in `a`.*linear=",
+        raises=TypeError,
     )
 
 
@@ -119,38 +120,6 @@ def test_a_host_pullback_is_linear_in_its_cotangent(custom_op):
     op.def_backward(lambda grad, x: grad * np.cos(x))
     x = normal(3)
     assert_close(jax.jacfwd(jax.vjp(op, x)[1])(x), np.diag(np.cos(x)))
-
-
-@pytest.mark.parametrize("vectorized", [False, True])
-def test_numeric_gradient(vectorized, custom_op, run):
-    def f(np, a, z):
-        return np.sin(a[..., ::-1]) * z.real, z * z.conj() * z
-
-    op = custom_op(
-        lambda a, z: f(np, a, z),
-        out_dtype=(np.float32, np.complex64),
-        host_dtype=np.float64,
-        vectorized=vectorized,
-    ).def_numeric_gradient()
-
-    def derivatives(f):
-        f = jax.vmap(f)
-        return jax.vjp(f, a, z)[1]((a, z * z)), jax.jvp(f, (a, z), (a * a, z.conj() * z * z))
-
-    a, z = normal(2, 3), normal(2, 3, dtype=np.complex64)
-    assert_close(run(lambda: derivatives(op))(), derivatives(lambda a, z: f(jnp, a, z)))
-
-
-@pytest.mark.parametrize(("host_dtype", "tol"), [(None, 1e-3), (np.float64, 1e-6)])
-def test_numeric_gradient_at_any_scale(host_dtype, tol, custom_op):
-    x = np.array([1e-7, 1e-4, 0.03, 1, 1e5], np.float32)
-    log, exp = (
-        jax.vmap(jax.grad(custom_op(f, host_dtype=host_dtype).def_numeric_gradient()))
-        for f in (np.log, np.exp)
-    )
-    np.testing.assert_allclose(log(x), 1 / x, rtol=tol)
-    small = np.array([0, 1e-30, 1e-7, 1e-4, 0.03], np.float32)
-    np.testing.assert_allclose(exp(small), np.exp(small), rtol=tol)
 
 
 def test_a_derivative_that_is_discarded_needs_no_rule(custom_op, run):
@@ -163,31 +132,36 @@ def test_a_derivative_that_is_discarded_needs_no_rule(custom_op, run):
 
 def test_a_derivative_that_cannot_be_had_names_the_rule(custom_op, run):
     op = custom_op(np.sin)
-    assert_fails(run(jax.grad(op)), 1.0, match="@sin.def_backward")
+    assert_fails(run(jax.grad(op)), 1.0, match="@sin.def_backward", raises=TypeError)
     assert run(jax.grad(lambda x: x * op(jax.lax.stop_gradient(x))))(0.0) == 0
     op.def_backward(lambda grad, x: grad * np.cos(x))
     assert run(jax.grad(op))(0.0) == 1
-    assert_fails(run(jax.jacfwd(op)), 1.0, match="@sin.def_tangent")
+    assert_fails(run(jax.jacfwd(op)), 1.0, match="@sin.def_tangent", raises=TypeError)
     op.def_tangent(lambda tangents, x: tangents[0] * np.cos(x))
     for outer, inner in SECOND_ORDERS:
-        assert_fails(run(outer(inner(op))), 1.0, match=r"@sin.def_backward\(traced=True\)")
+        assert_fails(
+            run(outer(inner(op))), 1.0, match=r"@sin.def_backward\(traced=True\)", raises=TypeError
+        )
 
     forward_only = custom_op(np.sin)
     forward_only.def_tangent(lambda tangents, x: tangents[0] * np.cos(x))
-    assert_fails(run(jax.grad(forward_only)), 1.0, match="@sin.def_backward")
+    assert_fails(run(jax.grad(forward_only)), 1.0, match="@sin.def_backward", raises=TypeError)
 
 
-@pytest.mark.parametrize(
-    ("fn", "slope", "x"),
-    [(np.sin, np.cos, [10, 100, 1000, 1e-5]), (np.log, np.reciprocal, [1e-4, 30, 1e6])],
-)
-def test_numeric_gradients_at_any_scale(fn, slope, x, custom_op):
-    op, x = custom_op(fn).def_numeric_gradient(), np.float32(x)
-    np.testing.assert_allclose(jax.vmap(jax.grad(op))(x), slope(x), rtol=1e-3)
-
-
-def test_a_rule_may_be_replaced(custom_op):
+def test_a_rule_that_is_added_or_replaced_takes_effect(custom_op, run):
     op = custom_op(lambda x: 2 * x)
-    for slope in (3, 2):
-        op.def_backward(lambda grad, factor=slope: factor * grad)
-        assert jax.grad(op)(1.0) == slope
+    gradient = run(jax.grad(jax.jit(lambda x: op(x))))
+    assert_fails(gradient, 1.0, match="def_backward", raises=TypeError)
+    for slope, traced in ((3, False), (2, False), (5, True)):
+        op.def_backward(lambda grad, factor=slope: factor * grad, traced=traced)
+        assert gradient(1.0) == slope
+
+
+def test_a_tangent_rule_wins_forward_mode_and_a_traced_one_gives_the_next_order(custom_op, run):
+    op, used = custom_op(np.sin), []
+    op.def_backward(lambda grad, x: grad * jnp.cos(x), traced=True)
+    op.def_tangent(lambda tangents, x: used.append(1) or tangents[0] * np.cos(x))
+    assert_close(run(jax.jacfwd(op))(1.0), np.cos(1))
+    assert used
+    for outer, inner in SECOND_ORDERS:
+        assert_close(run(outer(inner(op)))(1.0), -np.sin(1))

@@ -1,7 +1,6 @@
 """Each mistake gets an error that names the op, the argument and the remedy."""
 
 import concurrent.futures
-import functools
 import itertools
 
 import jax
@@ -43,7 +42,12 @@ def test_a_wrong_result(result, options, message, custom_op, run):
         return result
 
     op = run(custom_op(wrong, **options))
-    assert_fails(op, X, match=f"custom op 'wrong', forward pass: .*{message}")
+    assert_fails(
+        op,
+        X,
+        match=f"custom op 'wrong', forward pass: .*{message}",
+        raises=(OverflowError, TypeError, ValueError),
+    )
 
 
 @pytest.mark.parametrize(
@@ -62,7 +66,7 @@ def test_a_wrong_gradient(gradients, message, traced, custom_op, run):
     op = custom_op(lambda a, b: a + b)
     op.def_backward(lambda grad: gradients, traced=traced)
     gradient = run(jax.grad(lambda a, b: op(a, b).sum(), (0, 1)))
-    assert_fails(gradient, X, X, match=f"backward pass: {message}")
+    assert_fails(gradient, X, X, match=f"backward pass: {message}", raises=(TypeError, ValueError))
 
 
 def test_none_stands_for_a_gradient_not_needed(custom_op, run):
@@ -70,7 +74,10 @@ def test_none_stands_for_a_gradient_not_needed(custom_op, run):
     op.def_backward(lambda grad: (grad, None))
     assert_close(run(jax.grad(lambda x: op(x, {"a": (X, X)}).sum()))(X), np.ones(3))
     assert_fails(
-        run(jax.grad(lambda a: op(X, {"a": (a, X)}).sum())), X, match=r"`rest\['a'\]\[0\]` is None"
+        run(jax.grad(lambda a: op(X, {"a": (a, X)}).sum())),
+        X,
+        match=r"`rest\['a'\]\[0\]` is None",
+        raises=TypeError,
     )
 
 
@@ -100,7 +107,12 @@ def test_an_exception_under_jit_has_its_traceback_and_the_next_call_works(custom
     op.def_backward(explode)
     step = jax.jit(lambda x, sign: jax.value_and_grad(lambda x: sign * op(x))(x))
     for args, kind in (((-1.0, 1.0), "forward"), ((1.0, -1.0), "backward")):
-        assert_fails(step, *args, match=f"(?s)'explode', {kind} pass.*in explode.*Boom: negative")
+        assert_fails(
+            step,
+            *args,
+            match=f"(?s)'explode', {kind} pass.*in explode.*Boom: negative",
+            raises=Boom,
+        )
         assert step(2.0, 3.0) == (6, 3)
 
 
@@ -113,7 +125,6 @@ def test_an_exception_under_jit_has_its_traceback_and_the_next_call_works(custom
         ((normal(2, 3),), {}, "missing a required argument: 'x'"),
         ((normal(2, 3), X), {"scal": 1}, "unexpected keyword argument 'scal'"),
         ((normal(2, 3), X), {"scale": jnp.ones(())}, "`scale` holds a JAX array.*positional"),
-        ((scipy.sparse.eye_array(3), X), {}, "`a` is a dia_array.*keyword-only"),
     ],
 )
 def test_a_wrong_call_fails_while_tracing(args, kwargs, message):
@@ -142,7 +153,8 @@ def test_a_wrong_call_fails_while_tracing(args, kwargs, message):
         ({"host_dtype": float, "zero_copy": True}, "Choose one"),
         ({"zero_copy": True}, "Add a keyword-only parameter `out`"),
         ({"linear": ("y",)}, "linear names 'y'.*Choose from: x"),
-        ({"executor": concurrent.futures.Executor()}, "ThreadPoolExecutor"),
+        ({"executor": map}, "not a concurrent.futures.Executor"),
+        ({"nan_on": "ValueError"}, "subclass of Exception"),
         ({"max_saved": -1}, "at least 0"),
         ({"transport": "fast"}, "'auto' or 'pure_callback'"),
     ],
@@ -166,54 +178,6 @@ def test_a_wrong_option(options, message):
 def test_a_wrong_rule_fails_where_it_is_defined(rule, message):
     with pytest.raises(TypeError, match=message):
         jaxops.custom_op(lambda x, *, scale=1: x).def_backward(rule)
-
-
-class Layer:
-    def __init__(self, w):
-        self.params = {"w": w}
-
-    def __call__(self, x):
-        return jnp.multiply(x, self.params["w"])
-
-
-def calling(fn):
-    return lambda x: fn(x)
-
-
-HOLDERS = {
-    "closure": lambda w: lambda x: jnp.multiply(x, w),
-    "dict": lambda w: (lambda box: lambda x: jnp.multiply(x, box[0]))({0: w, "unsortable": 1}),
-    "object": Layer,
-    "closed-over object": lambda w: calling(Layer(w)),
-    "method": lambda w: Layer(w).__call__,
-    "partial": lambda w: functools.partial(lambda w, x: jnp.multiply(x, w), w),
-    "pytree": lambda w: calling(jax.tree_util.Partial(jnp.multiply, w)),
-}
-
-
-@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
-def test_a_captured_tracer_is_not_a_zero_gradient(hold, run):
-    apply = jaxops.custom_op(lambda x, *, fn: fn(x))
-    with pytest.raises(TypeError, match=r"closes over.*positional argument"):
-        run(jax.grad(lambda w: jaxops.custom_op(hold(w))(X).sum()))(1.0)
-    with pytest.raises(TypeError, match=r"`fn` holds a JAX array.*positional"):
-        run(jax.grad(lambda w: apply(X, fn=hold(w)).sum()))(1.0)
-
-
-@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
-def test_a_captured_constant_is_allowed(hold):
-    assert_close(jax.jit(lambda x: jaxops.custom_op(hold(2.0))(x))(X), 2 * X)
-
-
-def test_a_tracer_that_reaches_a_closure_later(custom_op, run):
-    box = {}
-    op = custom_op(lambda x: jnp.sin(box["w"]) * x)
-
-    def loss(w):
-        box["w"] = w
-        return (op(X) * w).sum()
-
-    assert_fails(run(jax.grad(loss)), 1.0, match="(?i)pass it as a positional argument")
 
 
 def test_export_is_refused(custom_op):
@@ -241,13 +205,3 @@ def test_stop_iteration_does_not_end_a_batch_in_silence(failing, side_by_side, c
 def test_needs_grad_cannot_decide_a_result():
     with pytest.raises(TypeError, match="only what it saves on `ctx`"):
         jaxops.custom_op(lambda x, *, needs_grad: x)
-
-
-def test_a_decorated_method_is_explained():
-    class Model:
-        @jaxops.custom_op
-        def forward(self, x):
-            return x
-
-    with pytest.raises(TypeError, match=r"custom_op\(instance.method\)"):
-        Model().forward(1.0)

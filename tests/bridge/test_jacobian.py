@@ -164,7 +164,10 @@ def test_in_numba():
 @pytest.mark.parametrize(
     ("blocks", "message"),
     [
-        (lambda x: np.cos(x), r"Jacobian of the result in `x` has shape \(3,\), not \(3, 3\).*block"),
+        (
+            lambda x: np.cos(x),
+            r"Jacobian of the result in `x` has shape \(3,\), not \(3, 3\).*block",
+        ),
         (lambda x: None, "is None. It is needed"),
         (lambda x: (np.eye(3), np.eye(3)), "returned a tuple of 2"),
     ],

@@ -3,6 +3,7 @@ import functools
 import gc
 import logging
 import pathlib
+import tracemalloc
 import weakref
 
 import jax
@@ -157,7 +158,7 @@ def test_faults_at_run_time_arrive_with_their_messages(run):
     ):
         bad = good.copy()
         bad[1, 0] = first
-        assert_fails(run(op), bad, match=message)
+        assert_fails(run(op), bad, match=message, raises=(OverflowError, ValueError))
         assert_close(run(op)(good), 100 * good)
     assert is_native(op, good)
     with pytest.raises(ValueError, match="negative"):
@@ -174,7 +175,12 @@ def test_faults_at_run_time_arrive_with_their_messages(run):
     ],
 )
 def test_the_other_guarantees_hold(fn, options, message):
-    assert_fails(jax.jit(jaxops.custom_op(numba.njit(fn), **options)), normal(3), match=message)
+    assert_fails(
+        jax.jit(jaxops.custom_op(numba.njit(fn), **options)),
+        normal(3),
+        match=message,
+        raises=(TypeError, numba.TypingError, ValueError),
+    )
 
 
 def test_ctx_is_refused():
@@ -275,3 +281,47 @@ def test_equal_statics_of_other_types_are_told_apart():
     Pair = collections.namedtuple("Pair", ["base", "power"])
     results = [jax.jit(functools.partial(op, pair=Pair(base, -1)))(np.ones(1)) for base in (2, 2.0)]
     assert_close(results, [np.zeros(1), np.full(1, 0.5)])
+
+
+def test_a_failure_frees_the_bridges_copies():
+    op, x = jaxops.custom_op(fussy, out_dtype=np.int32), np.full(1 << 20, -1, np.int32)
+    for fn in (op, jax.jit(op)):
+        assert_fails(fn, x, match="negative", raises=ValueError)
+        tracemalloc.start()
+        for _ in range(5):
+            assert_fails(fn, x, match="negative", raises=ValueError)
+        gc.collect()
+        leaked, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert leaked < 2 * x.nbytes
+
+
+@numba.njit(parallel=True)
+def in_parallel(x):
+    return x + 1
+
+
+@pytest.mark.parametrize(
+    ("fn", "has_parallel_loop"),
+    [(numba.njit(parallel=True)(lambda x: x), False), (numba.njit(lambda x: in_parallel(x)), True)],
+)
+@pytest.mark.filterwarnings("ignore::numba.NumbaPerformanceWarning")  # Nothing to parallelise.
+def test_parallel_code_avoids_the_workqueue(fn, has_parallel_loop):
+    op, x = jaxops.custom_op(fn), normal(3)
+    assert_close(jax.jit(op)(x), x + has_parallel_loop)
+    assert is_native(op, x) != (has_parallel_loop and numba.threading_layer() == "workqueue")
+
+
+def test_a_program_does_not_depend_on_what_was_lowered_before():
+    def text():
+        return jax.jit(lambda w, x: make_weigh()(w, x)).lower(normal(3), normal(5, 3)).as_text()
+
+    first = text()
+    jax.jit(WEIGH).lower(normal(7), normal(7))
+    assert text() == first
+
+
+def test_an_old_numba_is_refused(monkeypatch):
+    monkeypatch.setattr(numba, "version_info", numba.version_info._replace(short=(0, 66)))
+    with pytest.raises(ImportError, match=r"Numba 0\.67"):
+        jaxops.custom_op(weigh)

@@ -95,11 +95,20 @@ def test_one_thread_runs_every_call(thread_safe, custom_op, run, pool):
 
     op.def_backward(lambda grad, ctx: names.add(threading.current_thread().name) or grad)
     for fn in (op, jax.vmap(op)):
-        assert_fails(run(fn), jnp.array([1.0, 101.0, 2.0]), match="too big")
+        assert_fails(run(fn), jnp.array([1.0, 101.0, 2.0]), match="too big", raises=KeyError)
         jax.block_until_ready(run(lambda x, fn=fn: value_and_grads(fn, x))(normal(3)))
     assert names == {"pinned_0"}
     with pytest.raises(KeyError):
         op(101.0)
+
+
+def test_the_pools_threads_get_the_callers_default_device(custom_op, pool):
+    op, device = (
+        custom_op(lambda x: x + jnp.ones(()).device.id, executor=pool),
+        jax.devices("cpu")[2],
+    )
+    with jax.default_device(device):
+        assert op(0.0) == device.id
 
 
 def test_the_pools_own_thread_may_call_the_op(custom_op, pool):

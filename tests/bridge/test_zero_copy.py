@@ -39,9 +39,26 @@ def test_a_ufunc_and_its_numeric_gradient(custom_op):
     assert_same_function(op, jnp.sin, normal(3), tol=1e-3)
 
 
+def test_arrays_are_c_contiguous(custom_op, run):
+    @custom_op(zero_copy=True, vectorized=True)
+    def op(x, *, out, ctx):
+        out[...] = x.flags.c_contiguous and out.flags.c_contiguous
+
+    op.def_backward(
+        lambda grad, ctx, out: np.copyto(out, grad.flags.c_contiguous and out.flags.c_contiguous)
+    )
+    assert run(op)(normal(3, 4)[:, 1]).all()
+    assert run(jax.vmap(jax.jacrev(op)))(normal(2, 3)).all()
+
+
 def test_inputs_cannot_be_written(custom_op, run):
     x = jnp.ones(3)
-    assert_fails(run(custom_op(lambda x, *, out: x.fill(0), zero_copy=True)), x, match="read-only")
+    assert_fails(
+        run(custom_op(lambda x, *, out: x.fill(0), zero_copy=True)),
+        x,
+        match="read-only",
+        raises=ValueError,
+    )
     assert_close(x, np.ones(3))
 
 
@@ -56,7 +73,9 @@ def test_a_kept_view_is_an_error(keep, custom_op, run):
         out[...] = x
         kept.append(keep(x, out))
 
-    assert_fails(run(op), normal(3), match="a view of (`x`|the result) was kept.*copy")
+    assert_fails(
+        run(op), normal(3), match="a view of (`x`|the result) was kept.*copy", raises=RuntimeError
+    )
 
 
 def test_a_view_in_a_dead_cycle_is_not(custom_op, run):
@@ -71,7 +90,7 @@ def test_a_view_in_a_dead_cycle_is_not(custom_op, run):
 
 def test_returning_in_place_of_writing(custom_op, run):
     op = custom_op(lambda x, *, out: 2 * x, zero_copy=True)
-    assert_fails(run(op), normal(3), match="results go into `out`")
+    assert_fails(run(op), normal(3), match="results go into `out`", raises=TypeError)
 
 
 @pytest.mark.parametrize("zero_copy", [False, True])

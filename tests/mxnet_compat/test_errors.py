@@ -92,7 +92,12 @@ def test_a_mistake_names_its_remedy(code, match):
 
 def test_an_error_in_a_pass_names_the_op_and_the_pass(run):
     op = declare(output(lambda x: nd.LRN(x)))
-    assert_fails(run(op), X, match=r"(?s)`mx.nd.LRN` is outside.*custom op 'op', forward pass")
+    assert_fails(
+        run(op),
+        X,
+        match=r"(?s)`mx.nd.LRN` is outside.*custom op 'op', forward pass",
+        raises=AttributeError,
+    )
     assert not mx.autograd.is_training()
 
 
@@ -108,11 +113,18 @@ def test_a_name_that_numpy_removed_gets_its_replacement(name, instead, run):
         {"__init__": old_code},
     ):
         step = jax.value_and_grad(lambda x, methods=methods: declare(**methods)(x).sum())
-        assert_fails(run(step), X, match=f"uses `np.{name}`.* Write `{instead}` in its place")
+        assert_fails(
+            run(step),
+            X,
+            match=f"uses `np.{name}`.* Write `{instead}` in its place",
+            raises=AttributeError,
+        )
 
 
 def test_create_operator_must_return_an_operator():
-    assert_fails(declare(create_operator=lambda *_: None), X, match="Return a new CustomOp")
+    assert_fails(
+        declare(create_operator=lambda *_: None), X, match="Return a new CustomOp", raises=TypeError
+    )
 
 
 def test_every_public_name_has_a_docstring():

@@ -112,7 +112,7 @@ def test_a_change_to_a_state_in_backward_is_an_error(run):
 
     op = declare(None, backward, **ONE_STATE)
     grad = run(jax.grad(lambda x: op(x, aux=[X])[0].sum()))
-    assert_fails(grad, X, match="backward changed the auxiliary state `total`")
+    assert_fails(grad, X, match="backward changed the auxiliary state `total`", raises=RuntimeError)
 
 
 def test_an_untouched_state_may_hold_nan():

@@ -57,12 +57,14 @@ def test_backward_draws_numbers_of_its_own(source, run):
 
 
 def test_drawing_without_a_key_is_an_error(dropout, run):
-    assert_fails(run(dropout), X, match="has no key. Pass key=")
+    assert_fails(run(dropout), X, match="has no key. Pass key=", raises=RuntimeError)
 
 
 def test_drawing_without_a_key_in_backward_is_an_error(source, run):
     op = declare(None, gradient(lambda c: DRAWS[source](c.in_data[0])))
-    assert_fails(run(lambda x: value_and_grads(op, x)), X, match="has no key. Pass key=")
+    assert_fails(
+        run(lambda x: value_and_grads(op, x)), X, match="has no key. Pass key=", raises=RuntimeError
+    )
 
 
 @pytest.mark.parametrize("kind", [np.random.MT19937, np.random.PCG64])
@@ -75,7 +77,7 @@ def test_the_global_generator_is_put_back(kind, earlier, fails):
         np.random.set_bit_generator(kind(5))
         np.random.randn(earlier)  # An odd number leaves half of a pair waiting.
         if fails:
-            assert_fails(lambda: op(X, key=KEY), match="broadcast")
+            assert_fails(lambda: op(X, key=KEY), match="broadcast", raises=ValueError)
         else:
             op(X, key=KEY)
         following = np.random.randn(700)

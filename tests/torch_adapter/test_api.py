@@ -98,7 +98,11 @@ def test_another_method():
 def test_a_modules_own_key_goes_by_position():
     module, x = nn.MultiheadAttention(4, 2).eval(), normal(3, 4)
     apply, params, _ = jaxops_torch.from_torch_module(module)
-    assert_fails(lambda: apply(params, query=x, key=x, value=x), match="pass that by position")
+    assert_fails(
+        lambda: apply(params, query=x, key=x, value=x),
+        match="pass that by position",
+        raises=TypeError,
+    )
     assert_close(apply(params, x, x, x), numpy(module(*[tensor(x)] * 3)))
 
 

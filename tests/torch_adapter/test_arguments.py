@@ -35,8 +35,8 @@ def test_keywords_are_static_unless_they_hold_arrays(from_torch):
 def test_signature_broadcasts_and_checks(from_torch):
     op = from_torch(torch.mv, signature="(m,n),(n)->(m)")
     assert_same_function(op, lambda a, x: (a * x[None, None]).sum(-1), normal(4, 2, 3), normal(3))
-    assert_fails(op, normal(2, 3), normal(4), match=r"inputs\[1\]")
-    assert_fails(op, normal(2, 3), match="describes 2 inputs")
+    assert_fails(op, normal(2, 3), normal(4), match=r"inputs\[1\]", raises=ValueError)
+    assert_fails(op, normal(2, 3), match="describes 2 inputs", raises=TypeError)
 
 
 @pytest.mark.parametrize(

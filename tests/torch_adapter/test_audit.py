@@ -80,13 +80,13 @@ def test_a_lost_write_is_an_error_every_time(name, options):
     apply, params, _ = jaxops_torch.from_torch_module(module_of(LOST[name]), **options)
     call = functools.partial(apply, params, is_train=True)
     for fn, x in ((call, normal(3)), (jax.jit(jax.vmap(call)), normal(2, 3))):
-        assert_fails(fn, x, match=f"writes to `{name.strip()}`")
+        assert_fails(fn, x, match=f"writes to `{name.strip()}`", raises=ValueError)
 
 
 def test_a_buffer_lasts_only_in_training():
     apply, params, _ = jaxops_torch.from_torch_module(module_of(lambda m, x: x * m.ready.add_(1)))
     assert apply(params, 2.0, is_train=True) == (2, {"ready": 1})
-    assert_fails(apply, params, 2.0, match="writes to `ready`.*is_train=True")
+    assert_fails(apply, params, 2.0, match="writes to `ready`.*is_train=True", raises=ValueError)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,9 @@ def test_a_write_that_only_some_values_cause(write, name):
     apply, params, _ = jaxops_torch.from_torch_module(module)
     for _ in range(2):
         assert_close(apply(params, normal(3)), normal(3))
-        assert_fails(apply, params, np.float32([100, 0, 0]), match=f"writes to `{name}`")
+        assert_fails(
+            apply, params, np.float32([100, 0, 0]), match=f"writes to `{name}`", raises=ValueError
+        )
 
 
 def masked(m, x):

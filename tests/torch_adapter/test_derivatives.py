@@ -113,8 +113,8 @@ def test_inside_another_derivative_that_passes_it_by():
 )
 def test_a_result_cut_off_from_every_input(fn, run):
     op, x = jaxops_torch.from_torch(fn), normal(3)
-    assert_fails(run(jax.grad(lambda x: op(x).sum())), x, match="stop_gradient")
-    assert_fails(run(lambda x: jax.jvp(op, [x], [x])), x, match="stop_gradient")
+    assert_fails(run(jax.grad(lambda x: op(x).sum())), x, match="stop_gradient", raises=ValueError)
+    assert_fails(run(lambda x: jax.jvp(op, [x], [x])), x, match="stop_gradient", raises=ValueError)
     gradient = run(jax.grad(lambda x: (x * jax.lax.stop_gradient(op(x))).sum()))(x)
     assert_close(gradient, numpy(fn(tensor(x))))
 
@@ -217,8 +217,15 @@ def test_a_backward_that_autograd_cannot_follow_is_refused():
 
     once, x = cube(torch.autograd.function.once_differentiable(backward)), normal(3)
     assert_close(jax.grad(once)(x), 3 * x**2 + 2 * x)
-    assert_fails(jax.jacrev(jax.grad(once)), x, match="once_differentiable")
-    assert_fails(jax.jacfwd(cube(backward)), x, match="cannot follow its backward")
+    assert_fails(
+        jax.jacrev(jax.grad(once)), x, match="once_differentiable", raises=NotImplementedError
+    )
+    assert_fails(
+        jax.jacfwd(cube(backward)),
+        x,
+        match="cannot follow its backward",
+        raises=NotImplementedError,
+    )
 
 
 @pytest.mark.parametrize(
@@ -247,8 +254,8 @@ def test_a_first_derivative_runs_forward_once_and_saves_each_input_once(run):
 
     jax.block_until_ready(run(jax.value_and_grad(fn))(normal(7)))
     assert len(runs) == 10
-    _, pullback = jax.vjp(fn, normal(7))
-    assert [x.shape for x in jax.tree.leaves(pullback)].count((5, 7)) == 2
+    _, pullback = jax.vjp(fn, normal(7000))  # A small result is saved whole, to check a rerun.
+    assert [x.shape for x in jax.tree.leaves(pullback)].count((5, 7000)) == 2
 
 
 def test_a_gradient_from_only_the_cut_off_results(run):
@@ -256,7 +263,9 @@ def test_a_gradient_from_only_the_cut_off_results(run):
     assert_close(run(jax.jacrev(op))(normal(2)), (np.diag(np.cos(normal(2))), np.zeros((2, 2))))
     masked = jax.grad(lambda x: jnp.vdot(*op(x)))
     assert_close(run(masked)(np.float32([-1, -2])), np.zeros(2))  # Here sin's cotangent is zero.
-    assert_fails(run(jax.grad(lambda x: op(x)[1].sum())), normal(2), match="stop_gradient")
+    assert_fails(
+        run(jax.grad(lambda x: op(x)[1].sum())), normal(2), match="stop_gradient", raises=ValueError
+    )
 
 
 def test_attention_has_forward_mode_and_a_second_order():

@@ -191,7 +191,7 @@ def test_a_change_of_mode_that_writes_to_a_weight_is_refused():
 
     module, x = Merging(3, 2), normal(3)
     apply, params, _ = jaxops_torch.from_torch_module(module)
-    assert_fails(apply, params, x, match=r"train\(False\) writes to `weight`")
+    assert_fails(apply, params, x, match=r"train\(False\) writes to `weight`", raises=ValueError)
     assert_close(apply(params, x, is_train=True)[0], numpy(module(tensor(x))))
 
 

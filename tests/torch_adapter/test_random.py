@@ -36,7 +36,7 @@ def test_drawing_without_a_key_fails_while_tracing():
 def test_drawing_that_depends_on_values_fails_when_it_happens(from_torch, run):
     op = run(from_torch(lambda x: torch.rand(()) if x < 0 else x))
     before = torch.get_rng_state()
-    assert_fails(op, np.float32(-1), match="Pass key=")
+    assert_fails(op, np.float32(-1), match="Pass key=", raises=ValueError)
     assert op(np.float32(2)) == 2
     assert torch.equal(before, torch.get_rng_state())
 
@@ -107,14 +107,14 @@ def test_every_global_generator(draw, source, run):
 
     op, before = jaxops_torch.from_torch(lambda x: x * draw()), states()
     actual = jax.block_until_ready(run(jax.value_and_grad(lambda x: op(x, key=KEY)))(2.0))
-    assert_fails(lambda: jax.eval_shape(op, 2.0), match=f"{source}.*Pass key=")
+    assert_fails(lambda: jax.eval_shape(op, 2.0), match=f"{source}.*Pass key=", raises=ValueError)
     assert states() == before
     seed_like(KEY)
     assert_close(list(actual), list(np.array([2, 1]) * draw()))
 
     rarely = jaxops_torch.from_torch(lambda x: x * draw() if x < 0 else x)
     assert rarely(1.0) == 1
-    assert_fails(run(rarely), -1.0, match=f"{source}.*Pass key=")
+    assert_fails(run(rarely), -1.0, match=f"{source}.*Pass key=", raises=ValueError)
 
 
 def test_the_generators_draw_different_numbers():
@@ -141,7 +141,7 @@ def test_a_draw_that_is_ignored_needs_no_key(read):
 
     op = jaxops_torch.from_torch(layer_drop)
     assert op(1.0, False) == 2
-    assert_fails(op, 1.0, True, match="Pass key=")
+    assert_fails(op, 1.0, True, match="Pass key=", raises=ValueError)
 
 
 @pytest.mark.parametrize("draw", [lambda: torch.rand(1), random.random], ids=["torch", "python"])
@@ -161,7 +161,7 @@ def test_code_may_wait_for_a_thread_that_draws_from_numpy():
 
     op = jaxops_torch.from_torch(fn)
     actual = within(20, lambda: op(1.0, key=KEY))
-    assert_fails(within, 20, lambda: op(1.0), match="np.random.*Pass key=")
+    assert_fails(within, 20, lambda: op(1.0), match="np.random.*Pass key=", raises=ValueError)
     seed_like(KEY)
     assert_close(actual, np.random.rand())
 

@@ -66,7 +66,7 @@ def test_what_cannot_follow_the_parameter_is_refused(hold, message, options):
     w = nn.Parameter(torch.ones(3))
     module = Wrapped(lambda m: m.w + sum(m.held), w=w, held=hold(w))
     apply, params, _ = jaxops_torch.from_torch_module(module, **options)
-    assert_fails(apply, params, match=message)
+    assert_fails(apply, params, match=message, raises=ValueError)
 
 
 def test_a_tensor_computed_from_something_else_is_a_constant():

@@ -32,7 +32,9 @@ def test_indices_are_long_with_x64_off(from_torch, run):
 
 
 def test_integer_result_that_does_not_fit(from_torch):
-    assert_fails(from_torch(lambda i: i << 40), np.int32(1), match="does not fit int32")
+    assert_fails(
+        from_torch(lambda i: i << 40), np.int32(1), match="does not fit int32", raises=OverflowError
+    )
 
 
 def test_x64_keeps_dtypes(from_torch, x64):

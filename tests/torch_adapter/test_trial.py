@@ -83,7 +83,7 @@ def test_caches_in_globals_and_classes_get_no_fake_tensors():
 def test_a_cache_that_cannot_be_restored_is_explained():
     store = functools.cache(dict)
     op = jaxops_torch.from_torch(lambda x: x + store().setdefault("ones", torch.ones_like(x)))
-    assert_fails(op, normal(3), match="Pass `infer`")
+    assert_fails(op, normal(3), match="Pass `infer`", raises=TypeError)
 
 
 def test_lengths_of_zero_are_not_the_only_guess():
@@ -102,7 +102,13 @@ def split(x, sizes):
 def test_real_values_are_used_where_they_are_at_hand():
     x, sizes = normal(5), np.array([2, 3])
     expected = [x[:2].sum(), x[2:].sum()]
-    assert_fails(jax.jit(jaxops_torch.from_torch(split)), x, sizes, match="`example_inputs`")
+    assert_fails(
+        jax.jit(jaxops_torch.from_torch(split)),
+        x,
+        sizes,
+        match="`example_inputs`",
+        raises=RuntimeError,
+    )
     assert_close(list(jaxops_torch.from_torch(split)(x, sizes)), expected)
     assert_close(list(jax.jit(lambda x: jaxops_torch.from_torch(split)(x, sizes))(x)), expected)
 
@@ -122,7 +128,12 @@ def test_example_inputs():
 def test_shapes_follow_values_only_outside_jit():
     op = jaxops_torch.from_torch(lambda x: x[x > 0])
     assert [len(op(np.float32(x))) for x in ([1, 2], [1, -2])] == [2, 1]
-    assert_fails(jax.jit(op), np.float32([1, 2]), match="shapes that do not depend on values")
+    assert_fails(
+        jax.jit(op),
+        np.float32([1, 2]),
+        match="shapes that do not depend on values",
+        raises=ValueError,
+    )
 
 
 def test_values_that_fail_in_the_trial_run_fail_in_the_call():

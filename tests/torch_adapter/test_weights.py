@@ -36,5 +36,12 @@ def test_load_params_in_bfloat16():
 )
 def test_a_mistake_writes_nothing(state, message):
     module = nn.BatchNorm1d(2)
-    assert_fails(jaxops_torch.load_params, module, {"bias": np.ones(2)}, state, match=message)
+    assert_fails(
+        jaxops_torch.load_params,
+        module,
+        {"bias": np.ones(2)},
+        state,
+        match=message,
+        raises=(TypeError, ValueError),
+    )
     assert not module.bias.any()

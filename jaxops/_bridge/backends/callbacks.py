@@ -4,6 +4,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from jaxops._bridge.backends import float_mode, shutdown
 from jaxops._bridge.backends.base import Request
 from jaxops._bridge.backends.rendezvous import Rendezvous
@@ -25,12 +27,16 @@ def callback(request: Request, on_every_device: bool) -> Callable[..., None]:
         device = jax_internals.private_cpu_device(depth=min(len(enclosing.value), 2))
     else:
         device = None
-    use_device, restore_device = jax_internals.default_device_switch()
-    tiny, stop = float_mode.SUBNORMAL, shutdown.stop
+    use_device, restore_device = jax_internals.switch(jax.default_device)
+    tiny, set_mode, default_mode = float_mode.SUBNORMAL, float_mode.set_mode, float_mode.DEFAULT
+    stop = shutdown.stop
+    flushing: list[bytes] = []  # The mode is the same on all of XLA's threads.
 
     def on_host(_: Any, *buffers: Any) -> None:
-        # Cheaper than asking the C library, and this is the path of every small call.
-        mode = None if tiny * 1.0 else float_mode.enter_default()
+        if is_flushing := not tiny * 1.0:
+            if not flushing:
+                flushing.append(float_mode.current())
+            set_mode(default_mode)
         if device is not None:
             previous = use_device(device)
         try:
@@ -45,8 +51,8 @@ def callback(request: Request, on_every_device: bool) -> Callable[..., None]:
         finally:
             if device is not None:
                 restore_device(previous)
-            if mode is not None:
-                float_mode.restore(mode)
+            if is_flushing:
+                set_mode(flushing[0])
         del buffers
         raise RuntimeError(message)
 

@@ -2,32 +2,23 @@
 
 import ctypes
 import os
-from typing import Any
 
 SUBNORMAL = 5e-324
-"""Its product with 1 is zero exactly where the thread is flushing."""
+"""Its product with 1 is zero exactly where the thread is flushing: a quicker test than C's."""
 
 # The "mode" functions skip the exception flags, and are several times quicker. Only glibc has them.
 _library = ctypes.PyDLL(None if os.name == "posix" else "ucrtbase")
 _suffix = "mode" if hasattr(_library, "fesetmode") else "env"
-read_mode, restore = _library[f"feget{_suffix}"], _library[f"feset{_suffix}"]
+read_mode, set_mode = _library[f"feget{_suffix}"], _library[f"feset{_suffix}"]
+set_mode.restype = None
 
-Mode = ctypes.c_uint64 * 8
-"""Large enough for either structure."""
+MODE_BYTES = 64
+"""Enough for either structure."""
 
 
-def current() -> Any:
-    read_mode(mode := Mode())
-    return mode
+def current() -> bytes:
+    read_mode(mode := ctypes.create_string_buffer(MODE_BYTES))
+    return mode.raw
 
 
 DEFAULT = current()
-_flushing: list[Any] = []
-
-
-def enter_default() -> Any:
-    """Leave the flushing mode, which is the same on all of XLA's threads, and return it."""
-    if not _flushing:
-        _flushing.append(current())
-    restore(DEFAULT)
-    return _flushing[0]

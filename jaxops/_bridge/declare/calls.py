@@ -39,8 +39,9 @@ class Calls(PrivateState):
         self._shaping = sizes | {p.name for p in parameters}
         """The names of the static parameters on which the results' shapes may depend."""
 
-    def apply(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        op, is_eager = self._op, jax_internals.is_eager()
+    def _read(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], may_be_traced: bool) -> Any:
+        """A call's plan, its eager form, its arrays, their types, and its statics."""
+        op = self._op
         try:
             inputs, omitted, values = op.interface.split(args, kwargs)
             for name, value in values.items():
@@ -52,13 +53,24 @@ class Calls(PrivateState):
             except TypeError:
                 leaves, tree, values = _without_static_leaves(leaves, tree, values)
                 avals = jax_internals.types_of(leaves)
-            if not is_eager:
-                captured.refuse_tracers(op.rules, values)
+            if may_be_traced and not op.is_slow_to_search:
+                op.refuse_tracers(values)
             plan, eager = self._plan(tree, avals, omitted, values)
         except (TypeError, ValueError):
             with naming(op.name):
                 raise
-        statics, layout = Statics(values) if values else NO_STATICS, plan.layout
+        return plan, eager, leaves, avals, Statics(values) if values else NO_STATICS
+
+    def operands(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> tuple[Plan, Any, Statics]:
+        plan, _, leaves, avals, statics = self._read(args, kwargs, may_be_traced=False)
+        return plan, _as_operands(plan.layout, leaves, avals), statics
+
+    def apply(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        op, is_eager = self._op, jax_internals.is_eager()
+        plan, eager, leaves, avals, statics = self._read(args, kwargs, not is_eager)
+        layout = plan.layout
         if eager is not None and is_eager:
             return layout.out_tree.unflatten(eager(leaves, statics))
         bind = functools.partial(host_call_p, op=op, plan=plan, statics=statics)

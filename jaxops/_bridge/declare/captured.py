@@ -24,7 +24,8 @@ Path = tuple[str, ...]
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF")
 
 
-def refuse_tracers(rules: Iterable[Rule], statics: Mapping[Any, Any]) -> None:
+def refuse_tracers(rules: Iterable[Rule], statics: Mapping[Any, Any]) -> int:
+    """Returns how many objects that took looking at."""
     search = _Search()
     for rule in rules:
         if search.finds([rule.fn], root=rule.fn):
@@ -36,6 +37,7 @@ def refuse_tracers(rules: Iterable[Rule], statics: Mapping[Any, Any]) -> None:
         for name, value in statics.items():
             if search.finds(search.through_parameter(rule.fn, name, value)):
                 raise not_static(name)
+    return search.count
 
 
 def not_static(name: Any) -> TypeError:
@@ -49,7 +51,7 @@ def not_static(name: Any) -> TypeError:
 class _Search:
     def __init__(self) -> None:
         self._methods: dict[tuple[int, int], Any] = {}
-        self._root = None
+        self._root, self.count = None, 0
 
     def finds(self, values: Iterable[Any], root: Any = None) -> bool:
         self._root = root
@@ -63,6 +65,7 @@ class _Search:
         return [self._follow(value, path) for path in _paths(fn.__code__).get(name, ())]
 
     def _parts(self, value: Any) -> Iterable[Any]:
+        self.count += 1
         if isinstance(value, jax.core.Tracer):
             return ()
         if isinstance(value, types.FunctionType):

@@ -8,17 +8,21 @@ from typing import Any, TypeVar
 
 import jax
 
+from jaxops._bridge.declare import captured
 from jaxops._bridge.declare.layout import find_layout
 from jaxops._bridge.declare.options import Options
 from jaxops._bridge.declare.parameters import Interface
 from jaxops._bridge.objects import PrivateState
 from jaxops._bridge.plan import Layout, Plan, Rule
 from jaxops._bridge.run.host import Host
+from jaxops._bridge.statics import Statics
 from jaxops._bridge.trace import planning
 from jaxops._bridge.trace.derivatives.jacobian import as_jacobian_of, jacobian_layout
 from jaxops._bridge.trace.derivatives.linear import Linear
 
 T = TypeVar("T")
+
+_QUICK_SEARCH = 200
 
 
 class Definition(PrivateState):
@@ -44,6 +48,8 @@ class Definition(PrivateState):
         options = self.options
         self._host = Host(options.thread_safe, options.executor, options.max_saved)
         self.has_been_differentiated = False
+        self.is_slow_to_search = False
+        """Then only a call in a program is searched again. Any other runs, and so meets a tracer."""
         self._cell: Callable[[Hashable], list[Any]] = functools.lru_cache(512)(lambda key: [])
 
     def __repr__(self) -> str:
@@ -66,6 +72,16 @@ class Definition(PrivateState):
     def rules(self) -> list[Rule]:
         given = (getattr(x, "rule", x) for x in self.derivatives.values())
         return [self.interface.forward, *(rule for rule in given if isinstance(rule, Rule))]
+
+    def refuse_tracers(self, statics: dict[Any, Any]) -> None:
+        self.is_slow_to_search = captured.refuse_tracers(self.rules, statics) > _QUICK_SEARCH
+
+    def stage(self, statics: Statics) -> None:
+        """Get ready for a call that JAX has put in a program, to be run later."""
+        if self.is_slow_to_search:
+            with naming(self.name):
+                self.refuse_tracers(statics.values)
+        statics.freeze()
 
     def find_layout(self, *arguments: Any) -> Layout:
         return find_layout(self.interface, self.options, *arguments)

@@ -1,17 +1,38 @@
 """Whether a second run of user code gave what the first did, to a solver's tolerance."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops._bridge.plan import Plan
+from jaxops._bridge.plan import Plan, Spec
 from jaxops._core.dtypes import in_double
 
+_SAMPLED = 1024
 _RELATIVE = 3e-3
 _ABSOLUTE = 1e-5
 """For a result that has converged to zero: a fraction of the call's other numbers."""
+
+
+def sample(y: Any, batch_rank: int) -> Any:
+    """Evenly spaced numbers of each element's result, to be saved in place of a large one."""
+    size = math.prod(y.shape[batch_rank:])
+    if size <= _SAMPLED:
+        return y
+    return y.reshape(*y.shape[:batch_rank], size)[..., :: _stride(size)]
+
+
+def sample_spec(spec: Spec) -> Spec:
+    size = math.prod(spec.shape)
+    return spec if size <= _SAMPLED else spec._replace(shape=(-(-size // _stride(size)),))
+
+
+def _stride(size: int) -> int:
+    """It has no factor in common with the size, so that it reaches every row and column."""
+    return next(n for n in itertools.count(size // _SAMPLED + 1) if math.gcd(n, size) == 1)
 
 
 def within_tolerance(xp: Any, gaps: Any, sizes: Any, dtypes: Any, largest_input: Any) -> Any:

@@ -1,20 +1,18 @@
-"""Calling user code with the arguments that a plan describes."""
+"""Calling user code with the arguments that a plan describes.
+
+The call is written out as source. A closure that loops over the arguments makes a small op half as
+slow again, as the `bridge` benchmarks show.
+"""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from jaxops._bridge.plan import Argument, Plan, Shape, with_static_leaves
-from jaxops._bridge.statics import Statics
 
 _LEAF = jax.tree.structure(0)
-
-Prepare = Callable[[Sequence[Any]], Iterable[Any]]
-"""Turns the operands that user code takes into the arrays that it gets."""
-Getter = Callable[[Statics, Any, list[Any], Any], Any]
-"""Finds an argument, from the statics, `ctx`, the prepared operands and `out`."""
 
 
 def passed(plan: Plan) -> list[int]:
@@ -27,40 +25,6 @@ def input_shapes(plan: Plan, batch: Shape) -> Any:
     return plan.layout.in_tree.unflatten((*batch, *spec.shape) for spec in plan.layout.inputs)
 
 
-def invoker(plan: Plan, batch: Shape, prepare: Prepare) -> Callable[..., Any]:
-    """User code that sees the axes `batch`, as a function of `(statics, ctx, operands, out)`."""
-    fn, pick = plan.rule.fn, picker(passed(plan))
-    frees = plan.rule.is_numba and not plan.convention.zero_copy
-    if not frees and all(_is_bare(a) and a.keyword is None for a in plan.arguments):
-        return lambda statics, ctx, operands, out=None: fn(*prepare(pick(operands)))
-
-    by_position, by_keyword, start = [], [], 0
-    for argument in plan.arguments:
-        getter = _getter(plan, batch, argument, start)
-        start += len(argument.slots)
-        # Numba binds keywords by their order, so it is given none.
-        if argument.keyword is None or plan.rule.is_numba:
-            by_position.append(getter)
-        else:
-            by_keyword.append((argument.keyword, getter))
-
-    def invoke(statics: Statics, ctx: Any, operands: Sequence[Any], out: Any = None) -> Any:
-        arrays, args, keywords = [*prepare(pick(operands))], [], {}
-        for get in by_position:
-            args.append(get(statics, ctx, arrays, out))
-        for keyword, get in by_keyword:
-            keywords[keyword] = get(statics, ctx, arrays, out)
-        try:
-            return fn(*args, **keywords)
-        except Exception:
-            # Numba code that raises never lets go of its arguments, so they are emptied.
-            for array in arrays if frees else ():
-                array.resize(0, refcheck=False)
-            raise
-
-    return invoke
-
-
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """A function that gives a sequence of the items at `positions`."""
     start = positions[0] if positions else 0
@@ -69,27 +33,53 @@ def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]
     return operator.itemgetter(*positions)
 
 
-def _is_bare(argument: Argument) -> bool:
-    return argument.source == "operands" and argument.value == _LEAF
+class Writer:
+    """Writes a function of `statics`, `ctx` and the operands `x0`, `x1`... that calls user code."""
 
+    def __init__(self, plan: Plan, batch: Shape) -> None:
+        self._plan, self._batch = plan, batch
+        self._scope: dict[str, Any] = {}
 
-def _getter(plan: Plan, batch: Shape, argument: Argument, start: int) -> Getter:
-    value, end = argument.value, start + len(argument.slots)
-    match argument.source:
-        case "operands" if _is_bare(argument):
-            return lambda statics, ctx, arrays, out: arrays[start]
-        case "operands":
-            return lambda statics, ctx, arrays, out: value.unflatten(arrays[start:end])
-        case "mixed":
-            return lambda statics, ctx, arrays, out: with_static_leaves(
-                value.unflatten(arrays[start:end]), statics.values
-            )
-        case "static":
-            return lambda statics, ctx, arrays, out: statics.values[value]
-        case "ctx":
-            return lambda statics, ctx, arrays, out: ctx
-        case "out":
-            return lambda statics, ctx, arrays, out: out
-        case "input_shapes":
-            value = input_shapes(plan, batch)
-    return lambda statics, ctx, arrays, out: value
+    def name(self, value: Any) -> str:
+        """A name by which the function can refer to `value`."""
+        self._scope[name := f"constant{len(self._scope)}"] = value
+        return name
+
+    def call(self, fn: Callable[..., Any], arrays: Sequence[str]) -> str:
+        """The expression that calls `fn`. `arrays` has one for each operand that is `passed`."""
+        rule, remaining, arguments = self._plan.rule, list(arrays), []
+        for argument in self._plan.arguments:
+            count = len(argument.slots)
+            value, remaining = self._value(argument, remaining[:count]), remaining[count:]
+            # Numba binds keywords by their order, so it is given none.
+            if argument.keyword is None or rule.is_numba:
+                arguments.append(value)
+            elif any(argument.keyword == parameter.name for parameter in rule.parameters):
+                arguments.append(f"{argument.keyword}={value}")
+            else:  # It goes to `**keywords`, so it may be any string.
+                arguments.append(f"**{{{argument.keyword!r}: {value}}}")
+        return f"{self.name(fn)}({', '.join(arguments)})"
+
+    def _value(self, argument: Argument, arrays: Sequence[str]) -> str:
+        match argument.source:
+            case "operands" if argument.value == _LEAF:
+                return arrays[0]
+            case "operands" | "mixed":
+                tree = f"{self.name(argument.value.unflatten)}([{', '.join(arrays)}])"
+                if argument.source == "operands":
+                    return tree
+                return f"{self.name(with_static_leaves)}({tree}, statics.values)"
+            case "static":
+                return f"statics.values[{argument.value!r}]"
+            case "constant":
+                return self.name(argument.value)
+            case "input_shapes":
+                return self.name(input_shapes(self._plan, self._batch))
+        return argument.source
+
+    def function(self, further: Sequence[str], *lines: str) -> Callable[..., Any]:
+        """The function with this body, and with `further` parameters after the operands."""
+        operands = (f"x{i}" for i in range(len(self._plan.operands)))
+        head = f"def call({', '.join(['statics', 'ctx', *operands, *further])}):"
+        exec(compile("\n    ".join([head, *lines]), f"<{self._plan.where}>", "exec"), self._scope)
+        return self._scope.pop("call")  # Or it would be in a cycle with its own globals.

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxops._bridge.plan import HANDLE, Plan, Shape
+from jaxops._bridge.plan import HANDLE, TAG, Plan, Shape
 from jaxops._bridge.run.executors import Executor
 from jaxops._bridge.run.kernel import Kernel
 from jaxops._bridge.run.store import Store
@@ -70,10 +70,16 @@ def _zero(results: Iterable[Any]) -> None:
 
 def _looping(plan: Plan, loop: Loop, run_rows: Any) -> Step:
     """The step that takes and returns a list of states, one for each element."""
+    # No kernel looks at these, so they need no view for each element.
+    are_read = [x.slot not in (HANDLE, TAG) for x in (*plan.operands, *plan.results)]
 
     def step(statics: Statics, states: list[Any] | None, *buffers: Any) -> list[Any]:
-        columns = map(loop.rows, map(as_array, buffers))
-        rows = zip(states or itertools.repeat(None), *columns, strict=False)
+        columns = [
+            loop.rows(array) if is_read else itertools.repeat(next(iter(loop.rows(array))))
+            for array, is_read in zip(map(as_array, buffers), are_read, strict=True)
+        ]
+        leading = itertools.repeat(statics, loop.count), states or itertools.repeat(None)
+        rows = zip(*leading, *columns, strict=False)
         done: list[Any] = []
         try:
             run_rows(statics, rows, loop.count, done.append)
@@ -112,10 +118,13 @@ def _with_store(
     input_shapes = hash(tuple(loop.element_shape(inputs[slot]) for slot in sorted(inputs)))
 
     def restoring(statics: Statics, _: None, *buffers: Any) -> None:
-        handles = loop.rows(buffers[taken].__array__())
-        states, entries = store.take(handles, (input_shapes, statics.digest))
+        handles, signature = buffers[taken].__array__(), (input_shapes, statics.digest)
+        states, entries = store.take_whole(handles, signature, loop.count), ()
+        if states is None:
+            states, entries = store.take(loop.rows(handles), signature)
         step(statics, states[0] if is_single else states, *buffers)
-        store.put_back(entries)
+        if entries:
+            store.put_back(entries)
 
     def saving(statics: Statics, _: None, *buffers: Any) -> None:
         if taken is not None:

@@ -1,12 +1,14 @@
 """`ctx`: the object on which a forward call leaves things for its rules."""
 
 import collections
+import gc
 import sys
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
 
-from jaxops._bridge.objects import Kind, kind_of
+from jaxops._bridge.objects import Kind, PrivateState, kind_of
 
 _MUTABLE = {list, dict, set, collections.deque, collections.OrderedDict, collections.defaultdict}
 _SCALARS = {type(None), bool, int, float, complex, str, np.float32, np.float64}
@@ -30,7 +32,7 @@ class FrozenContext(Context):
 
 
 def _references_to_a_lone_value() -> int:
-    for value in {"": object()}.values():
+    for value in [object()]:
         count = sys.getrefcount(value)
     return count
 
@@ -38,23 +40,36 @@ def _references_to_a_lone_value() -> int:
 _UNSHARED = _references_to_a_lone_value()
 
 
-def freeze(ctx: Context) -> int | None:
+def freeze(ctx: Context, opaque: list[bool]) -> int | None:
     """Make `ctx` and its arrays read-only.
 
-    Returns their bytes, where it holds only numbers and arrays that nothing else refers to.
+    Returns their bytes, if it is plain to see that nothing else refers to anything on it. For each
+    object of hidden size, `opaque` gains whether it is an adapter's.
     """
-    attributes, nbytes = ctx.__dict__, 0
-    ctx.__class__ = FrozenContext
-    for value in attributes.values():
-        if type(value) is np.ndarray and sys.getrefcount(value) == _UNSHARED:
-            if value.flags.owndata and not value.dtype.hasobject:
-                value.setflags(False)
-                nbytes += value.nbytes
-                continue
-        elif type(value) in _SCALARS:
-            continue
+    attributes, ctx.__class__ = ctx.__dict__, FrozenContext
+    nbytes = _freeze_unshared(attributes.values(), opaque)
+    if nbytes is None:
         attributes.update({name: _read_only(item, 4) for name, item in attributes.items()})
-        return None
+    return nbytes
+
+
+def _freeze_unshared(values: Iterable[Any], opaque: list[bool]) -> int | None:
+    nbytes = 0
+    for value in values:
+        kind, is_alone = type(value), sys.getrefcount(value) == _UNSHARED
+        if kind is np.ndarray and is_alone and value.flags.owndata and not value.dtype.hasobject:
+            value.setflags(False)
+            nbytes += value.nbytes
+        elif kind in _SCALARS:
+            continue
+        elif kind is tuple and is_alone and (inner := _freeze_unshared(value, opaque)) is not None:
+            nbytes += inner
+        elif issubclass(kind, PrivateState):
+            opaque.append(True)
+        elif is_alone and kind_of(kind) is Kind.OPAQUE and not gc.get_referents(value):
+            opaque.append(False)
+        else:
+            return None
     return nbytes
 
 

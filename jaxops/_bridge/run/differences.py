@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxops._bridge.plan import Plan, Shape, Slot, on_host
 from jaxops._bridge.run.context import Context
-from jaxops._bridge.run.saved import latest
+from jaxops._bridge.run.saved import latest_run
 from jaxops._bridge.run.user_code import Step, evaluator
 from jaxops._bridge.statics import Statics
 from jaxops._core.dtypes import in_double
@@ -56,7 +56,7 @@ def one_column(plan: Plan, batch: Shape) -> Step:
         numbers = x.reshape(-1).view(x.real.dtype)
 
         def evaluate() -> np.ndarray:
-            latest.run = object()
+            latest_run[0] = []
             results = forward(statics, Context(), inputs)
             return np.concatenate(
                 [in_double(results[i]).ravel().view(float) for i in layout.smooth]

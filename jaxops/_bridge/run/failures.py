@@ -14,14 +14,14 @@ class ElementError(Exception):
     """User code raised one of `nan_on`. The bridge's own errors may be of those classes too."""
 
 
-def marking(plan: Plan, invoke: Callable[..., Any]) -> Callable[..., Any]:
-    """`invoke`, which calls user code, with each of `nan_on` raised as an `ElementError`."""
+def marking(plan: Plan, fn: Callable[..., Any]) -> Callable[..., Any]:
+    """The user's `fn`, with each of `nan_on` raised as an `ElementError`."""
     if not (expected := plan.convention.nan_on):
-        return invoke
+        return fn
 
-    def marked(*args: Any) -> Any:
+    def marked(*args: Any, **keywords: Any) -> Any:
         try:
-            return invoke(*args)
+            return fn(*args, **keywords)
         except expected as error:
             raise ElementError(repr(error)) from error
 

@@ -23,8 +23,10 @@ Build = Callable[[Plan, Sequence[Shape]], Step]
 
 def where_genuine(plan: Plan, shapes: Sequence[Shape], build: Build, store: Store) -> Step:
     """The step that `build` makes, on those elements. The others get zeros or, if failed, NaN."""
-    step, rank = build(plan, shapes), len(plan.looped)
     tag, failed, handle = map(plan.operand_index, (TAG, FAILED, HANDLE))
+    if tag is not None and math.prod(shapes[tag]) > 1:
+        plan = dataclasses.replace(plan, may_mix_residuals=True)
+    step, rank = build(plan, shapes), len(plan.looped)
     usual = {tag: np.uint32(plan.tag).tobytes(), failed: b"\0"}
     checks = [(i, one * math.prod(shapes[i])) for i, one in usual.items() if i is not None]
     if not checks:

@@ -5,10 +5,10 @@ where it is lost or has been overwritten, forward runs again.
 """
 
 import contextlib
+import functools
 import pickle
 import threading
 import weakref
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,17 +21,12 @@ from jaxops._bridge.run.context import Context, freeze
 from jaxops._bridge.run.user_code import Step, as_array, evaluator
 from jaxops._bridge.statics import Statics
 
-CHECKSUM = 3
-"""The word of a handle that tells which inputs and statics its forward call had."""
-
-
 _repeats: weakref.WeakKeyDictionary[Rule, bool] = weakref.WeakKeyDictionary()
 """Whether a rule gives the same answer twice from one state that is not transparent."""
 
 
-class latest:
-    run = object()
-    """A new object for each run of user code that could overwrite a shared solver's state."""
+latest_run: list[object] = [[]]
+"""Holds a new object for each run of user code that could overwrite a shared solver's state."""
 
 
 class Saved:
@@ -57,15 +52,17 @@ class Saved:
         return _arrived, (self.pickled, self.is_reused)
 
     def hold(self, ctx: Context) -> "Saved":
-        self.ctx, nbytes = ctx, freeze(ctx)
-        if nbytes is not None:
+        self.ctx, opaque = ctx, []
+        if (nbytes := freeze(ctx, opaque)) is not None:
             self.nbytes = nbytes
+            if opaque:
+                self.hides_size, self.is_transparent = True, all(opaque)
             return self
         found = sharing.survey(ctx)
         self.nbytes, self.hides_size, self.is_transparent = found.nbytes, True, found.is_transparent
         self.is_watched = bool(found.shared) or not found.is_complete
         self._image = sharing.Image(found.shared) if found.shared else None
-        self._run = None if found.shares_only_data else latest.run
+        self._run = None if found.shares_only_data else latest_run[0]
         return self
 
     def share(self) -> None:
@@ -73,7 +70,7 @@ class Saved:
             self.is_reused, self.lock = True, threading.Lock()
 
     def is_intact(self) -> bool:
-        if self.ctx is None or not (self._run is None or self._run is latest.run):
+        if self.ctx is None or not (self._run is None or self._run is latest_run[0]):
             return False
         return self._image is None or self._image.is_current()
 
@@ -100,25 +97,13 @@ def with_ctx(plan: Plan, batch: Shape, step: Step) -> Step:
     return _saving(plan, step) if plan.is_forward else _Restoring(plan, batch, step).run
 
 
-def _checksum(statics: Statics, inputs: Sequence[Any]) -> int:
-    """Of the first numbers of the first inputs: enough to tell one call from another."""
-    total = statics.digest
-    for x in inputs[:4]:
-        total = zlib.crc32(x.__array__().ravel()[:8].tobytes(), total)
-    return total
-
-
 def _saving(plan: Plan, step: Step) -> Step:
-    given, inputs = plan.result_index(HANDLE), len(plan.layout.inputs)
-    handle = None if given is None else len(plan.operands) + given
+    saves = plan.result_index(HANDLE) is not None
 
     def forward(statics: Statics, _: None, *arrays: Any) -> Saved | None:
-        latest.run = object()
+        latest_run[0] = []
         step(statics, ctx := Context(), *arrays)
-        if handle is None:
-            return None
-        arrays[handle].__array__()[..., CHECKSUM] = _checksum(statics, arrays[:inputs])
-        return Saved().hold(ctx)
+        return Saved().hold(ctx) if saves else None
 
     return forward
 
@@ -127,17 +112,17 @@ class _Restoring:
     def __init__(self, plan: Plan, batch: Shape, step: Step) -> None:
         assert plan.inner is not None
         self._plan, self._step, self._forward = plan, step, evaluator(plan.inner, batch)
-        self._inputs = self._picker("input", range(len(plan.layout.inputs)))
-        self._outputs = self._picker("output", plan.layout.smooth)
-        self._handle = plan.operand_index(HANDLE)
+        places = {x.slot: i for i, x in enumerate(plan.operands)}
+        self._inputs = picker([places[Slot("input", i)] for i in range(len(plan.layout.inputs))])
+        outputs = [(Slot("sample", i), Slot("output", i)) for i in plan.layout.smooth]
+        self._outputs = picker([places[a if a in places else b] for a, b in outputs])
+        self._sample = functools.partial(agreement.sample, batch_rank=len(batch))
+        # A transposed linear op has had no forward call, and its outputs are only zeros.
+        self._has_outputs = plan.operand_index(HANDLE) is not None
 
     @property
     def _repeats(self) -> bool | None:
         return _repeats.get(self._plan.rule)
-
-    def _picker(self, role: str, positions: Any) -> Any:
-        indices: Any = [self._plan.operand_index(Slot(role, i)) for i in positions]
-        return picker(indices)
 
     def run(self, statics: Statics, saved: Saved | None, *arrays: Any) -> None:
         saved = saved or Saved()
@@ -170,21 +155,22 @@ class _Restoring:
                 vars(ctx := Context()).update(pickle.loads(saved.pickled))
                 saved.hold(ctx)
                 return
-        inputs, latest.run = list(map(as_array, self._inputs(arrays))), object()
-        outputs = self._forward(statics, ctx := Context(), inputs)
-        if self._is_own_handle(statics, inputs, arrays):
-            first = list(map(as_array, self._outputs(arrays)))
-            if not agreement.agree(first, [outputs[i] for i in self._plan.layout.smooth], inputs):
+        inputs, first = (
+            list(map(as_array, pick(arrays))) for pick in (self._inputs, self._outputs)
+        )
+        first = list(map(self._sample, first))
+        ctx, second = self._run_forward(statics, inputs)
+        if self._has_outputs and not agreement.agree(first, second, inputs):
+            if self._plan.may_mix_residuals:  # Then only a further run is evidence.
+                first, (ctx, second) = second, self._run_forward(statics, inputs)
+            if not agreement.agree(first, second, inputs):
                 raise agreement.unrepeatable(self._plan)
-        del inputs, outputs
         saved.hold(ctx)
 
-    def _is_own_handle(self, statics: Statics, inputs: Any, arrays: Sequence[Any]) -> bool:
-        """Under `vmap`, a branch of a `cond` may be given the residuals of another."""
-        if self._handle is None:
-            return False
-        checksums = arrays[self._handle].__array__()[..., CHECKSUM]
-        return bool((checksums == _checksum(statics, inputs)).all())
+    def _run_forward(self, statics: Statics, inputs: Any) -> tuple[Context, list[np.ndarray]]:
+        latest_run[0] = []
+        outputs = self._forward(statics, ctx := Context(), inputs)
+        return ctx, [self._sample(outputs[i]) for i in self._plan.layout.smooth]
 
     def _try_twice(self, statics: Statics, saved: Saved, arrays: Sequence[Any]) -> None:
         """Find out whether the rule uses up state that cannot be seen, such as an iterator's.

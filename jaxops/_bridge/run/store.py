@@ -13,6 +13,7 @@ import math
 import mmap
 import pathlib
 import secrets
+import struct
 import threading
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -23,8 +24,10 @@ from jaxops._bridge.objects import PrivateState
 from jaxops._bridge.plan import Spec
 from jaxops._bridge.run.saved import Saved
 
-# A serial number in two halves, the element's place in its batch, and a checksum.
-HANDLE_SPEC = Spec((4,), np.dtype(np.uint32), "the handle")
+# A serial number in two halves, then the element's place in its batch.
+HANDLE_SPEC = Spec((3,), np.dtype(np.uint32), "the handle")
+
+_HANDLE = struct.Struct("3I")
 
 # Without `max_saved`, the oldest state goes once either limit is passed. The first few always stay.
 DEFAULT_MAX_SAVED = 4096
@@ -40,11 +43,20 @@ _FEW = 4
 class Entry:
     """The state of one call to the host."""
 
-    __slots__ = ("is_kept", "nbytes", "serial", "signature", "states")
+    handles, nbytes = b"", 0
 
-    def __init__(self, serial: int, signature: Hashable, states: Any, is_kept: bool) -> None:
-        self.serial, self.signature, self.is_kept, self.nbytes = serial, signature, is_kept, 0
-        self.states: dict[Hashable, Saved] = states
+    def __init__(self, serial: int, signature: Hashable, states: list[Any], is_kept: bool) -> None:
+        self.serial, self.signature, self.states, self.is_kept = serial, signature, states, is_kept
+        self._places: dict[Hashable, int] | None = None
+
+    def state(self, place: Hashable) -> Saved:
+        """The state at a place in forward's batch. An empty one is added where there is none."""
+        if self._places is None:
+            self._places = {i: i for i, state in enumerate(self.states) if state is not None}
+        if place not in self._places:
+            self._places[place] = len(self.states)
+            self.states.append(Saved())
+        return self.states[self._places[place]]
 
 
 class Store(PrivateState):
@@ -65,7 +77,7 @@ class Store(PrivateState):
         """Keep a forward call's `states`, and write the handles that name them."""
         with self._lock:
             serial = self._serial = self._serial + 1
-            freed = self._add(Entry(serial, signature, dict(enumerate(states)), is_kept))
+            freed = self._add(entry := Entry(serial, signature, states, is_kept))
             while self._last_used:
                 oldest, used = next(iter(self._last_used.items()))
                 if used + _IDLE_FORWARDS >= serial:
@@ -73,15 +85,16 @@ class Store(PrivateState):
                 freed.append(self.pop(oldest))
         del freed  # Only now, outside the lock, since a finalizer may run any code.
         if handles.ndim == 1:
-            handles[0], handles[1], handles[2] = serial >> 32, serial & 0xFFFF_FFFF, 0
+            _HANDLE.pack_into(handles, 0, serial >> 32, serial & 0xFFFF_FFFF, 0)
         else:
             handles[..., :2] = divmod(serial, 1 << 32)
-            handles[..., 2] = np.arange(handles.size // 4).reshape(handles.shape[:-1])
+            handles[..., 2] = np.arange(handles.size // 3).reshape(handles.shape[:-1])
+        entry.handles = handles.tobytes()
 
     def _add(self, entry: Entry) -> list[Any]:
         """Returns the entries that it evicted."""
         nbytes, hides_size = 0, False
-        for state in entry.states.values():
+        for state in entry.states:
             if state is not None:
                 nbytes, hides_size = nbytes + state.nbytes, hides_size or state.hides_size
         entries, evicted = self._entries, [self.pop(entry.serial)] if entry.is_kept else []
@@ -121,22 +134,36 @@ class Store(PrivateState):
             if (entry := self.pop(serial)) is not None:
                 self.put_back([entry])
 
+    def take_whole(self, handles: np.ndarray, signature: Hashable, count: int) -> Any:
+        """As `take`, where the handles are just those that a forward call wrote, or else `None`."""
+        written = handles.tobytes()
+        high, low, _ = _HANDLE.unpack_from(written)
+        entry = self._entries.get(high << 32 | low)
+        if (
+            entry is None
+            or entry.is_kept
+            or (entry.handles, entry.signature) != (written, signature)
+        ):
+            return None
+        is_taken = (
+            len(entry.states) == count and None not in entry.states and self.pop(entry.serial)
+        )
+        return entry.states if is_taken else None
+
     def take(self, handles: Iterable[np.ndarray], signature: Hashable) -> tuple[list[Saved], Any]:
         """Each element's state, and the entries to give to `put_back` after their use."""
         entries: dict[int, Entry] = {}
         states, taken = [], set()
         for handle in handles:
             if handle.ndim == 1:
-                high, low, place, _ = handle.tolist()
+                high, low, place = handle.tolist()
                 serial = high << 32 | low
             else:
                 serial, place = self._whole_batch(handle)
             entry = entries.get(serial)
             if entry is None:
                 entry = entries[serial] = self._entry(serial, signature)
-            state = entry.states.get(place)
-            if state is None:
-                state = entry.states[place] = Saved()
+            state = entry.state(place)
             if entry.is_kept or state in taken:
                 state.share()
             taken.add(state)
@@ -154,9 +181,9 @@ class Store(PrivateState):
     def _entry(self, serial: int, signature: Hashable) -> Entry:
         entry = self._entries.get(serial)
         if entry is not None and entry.signature != signature:  # It is another call's.
-            return Entry(serial, signature, {}, is_kept=False)
+            return Entry(serial, signature, [], is_kept=False)
         was_used = self._last_evicted < serial <= self._serial
-        return self.pop(serial) or Entry(serial, signature, {}, is_kept=was_used)
+        return self.pop(serial) or Entry(serial, signature, [], is_kept=was_used)
 
     def put_back(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
@@ -169,9 +196,7 @@ class Store(PrivateState):
 
 
 def serials(handles: np.ndarray) -> list[int]:
-    return list(
-        dict.fromkeys(high << 32 | low for high, low, *_ in handles.reshape(-1, 4).tolist())
-    )
+    return list(dict.fromkeys(high << 32 | low for high, low, _ in handles.reshape(-1, 3).tolist()))
 
 
 def _resident_bytes() -> float:

@@ -1,6 +1,5 @@
 """One call of user code: giving it arrays of its own, and storing what it returns."""
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 
 from jaxops._bridge.plan import Plan, Result, Shape, on_host
 from jaxops._bridge.run import failures, views
-from jaxops._bridge.run.arguments import Prepare, invoker, passed
+from jaxops._bridge.run.arguments import Writer, passed
 from jaxops._bridge.run.results import Expected, reader, returned_tree
 from jaxops._bridge.statics import Statics
 
@@ -26,44 +25,46 @@ as_array = operator.methodcaller("__array__")
 
 def user_code(plan: Plan, batch: Shape) -> Step:
     """The step for user code that sees the batch axes `batch`."""
-    first = len(plan.operands)
-    returned = [(first + i, y) for i, y in enumerate(plan.results) if y.slot.role == "returned"]
-    read = reader(plan)
+    returned = [(i, y) for i, y in enumerate(plan.results) if y.slot.role == "returned"]
     puts = [(y.slot.position, _putter(plan, batch, y), index) for index, y in returned]
+    fn, writer = failures.marking(plan, plan.rule.fn), Writer(plan, batch)
+    if plan.convention.zero_copy:
+        call = writer.call(fn, [f"{writer.name(views.read_only)}(x{i})" for i in passed(plan)])
+        return views.writing(plan, batch, writer.function(["out"], f"return {call}"), puts)
 
-    def store(result: Any, arrays: Sequence[Any]) -> None:
+    read = reader(plan)
+
+    def store(result: Any, *targets: Any) -> None:
         leaves = read(result)
         for leaf, put, index in puts:
-            put(leaves[leaf], arrays[index].__array__())
+            put(leaves[leaf], targets[index].__array__())
 
-    if plan.convention.zero_copy:
-        invoke = failures.marking(plan, invoker(plan, batch, views.read_only))
-        return views.writing(plan, batch, invoke, puts)
-    invoke = failures.marking(plan, invoker(plan, batch, _copier(plan)))
+    copies = [_copy(writer, plan, i) for i in passed(plan)]
+    if plan.rule.is_numba:  # Numba code that raises never lets go of its arguments.
+        call = writer.call(fn, [f"copies[{i}]" for i in range(len(copies))])
+        lines = [f"copies = [{', '.join(copies)}]", f"try: result = {call}", "except Exception:"]
+        lines += ["    for copy in copies: copy.resize(0, refcheck=False)", "    raise"]
+    else:
+        lines = [f"result = {writer.call(fn, copies)}"]
+    targets = [f"y{i}" for i in range(len(plan.results))]
     is_single = len(returned) == 1 and jax.tree_util.treedef_is_leaf(returned_tree(plan))
-    if not is_single or any(returned[0][1].summed):
-        return lambda statics, ctx, *arrays: store(invoke(statics, ctx, arrays), arrays)
-
-    ((index, (_, spec, _)),) = returned
-    shape, dtype, ndarray = (*batch, *spec.shape), spec.dtype, np.ndarray
-
-    def step(statics: Statics, ctx: Any, *arrays: Any) -> None:
-        result = invoke(statics, ctx, arrays)
-        if type(result) is ndarray and result.dtype is dtype and result.shape == shape:
-            arrays[index].__array__()[...] = result
-        else:
-            store(result, arrays)
-
-    return step
+    if is_single and not any(returned[0][1].summed):  # The usual case needs no conversion.
+        ((index, (_, spec, _)),) = returned
+        kind, dtype, shape = map(writer.name, (np.ndarray, spec.dtype, (*batch, *spec.shape)))
+        lines += [
+            f"if type(result) is {kind} and result.dtype is {dtype} and result.shape == {shape}:",
+            f"    y{index}.__array__()[...] = result",
+            "    return",
+        ]
+    return writer.function(targets, *lines, f"{writer.name(store)}(result, {', '.join(targets)})")
 
 
-def _copier(plan: Plan) -> Prepare:
-    dtypes = [plan.operands[i].spec.dtype for i in passed(plan)]
-    wanted = [on_host(dtype, plan.convention.host_dtype) for dtype in dtypes]
-    if wanted == dtypes:
-        return lambda operands: map(np.ndarray.copy, map(as_array, operands))
-    convert = functools.partial(np.ndarray.astype, order="C")
-    return lambda operands: map(convert, map(as_array, operands), wanted)
+def _copy(writer: Writer, plan: Plan, operand: int) -> str:
+    """The expression for user code's own copy of an operand."""
+    dtype = plan.operands[operand].spec.dtype
+    wanted = on_host(dtype, plan.convention.host_dtype)
+    method = "copy()" if wanted == dtype else f"astype({writer.name(wanted)}, 'C')"
+    return f"x{operand}.__array__().{method}"
 
 
 def _putter(plan: Plan, batch: Shape, result: Result) -> Callable[[Any, np.ndarray], None]:

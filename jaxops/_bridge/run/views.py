@@ -38,12 +38,11 @@ def without_leaks(plan: Plan, run: Callable[..., Any]) -> Callable[..., Any]:
     return run_on_views
 
 
-def read_only(operands: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Views, or copies of operands that are not C-contiguous: C code may be given the pointer."""
-    arrays = [x.view() if x.flags.c_contiguous else x.copy() for x in operands]
-    for array in arrays:
-        array.setflags(False)
-    return arrays
+def read_only(array: np.ndarray) -> np.ndarray:
+    """A view, or a copy of an array that is not C-contiguous: C code may be given the pointer."""
+    array = array.view() if array.flags.c_contiguous else array.copy()
+    array.setflags(False)
+    return array
 
 
 def writing(
@@ -51,7 +50,7 @@ def writing(
 ) -> Callable[..., None]:
     """The step for user code that writes into `out`.
 
-    `puts` has, for each result, its place in `out`, how to store it, and its place in the arrays.
+    `puts` has, for each result, its place in `out`, how to store it, and its place in the plan.
     """
     tree, specs = returned_tree(plan), plan.returns.specs
     sums = {y.slot.position for y in plan.results if any(y.summed)}
@@ -59,13 +58,14 @@ def writing(
 
     def step(statics: Statics, ctx: Any, *buffers: Any) -> None:
         arrays = [buffer.__array__() for buffer in buffers]
+        operands, arrays = arrays[: len(plan.operands)], arrays[len(plan.operands) :]
         out = [
             arrays[direct[leaf]]
             if leaf in direct and arrays[direct[leaf]].flags.c_contiguous
             else np.empty((*batch, *spec.shape), spec.dtype)
             for leaf, spec in enumerate(specs)
         ]
-        result = invoke(statics, ctx, arrays, tree.unflatten(out))
+        result = invoke(statics, ctx, *operands, tree.unflatten(out))
         if result is not None and not {*map(id, jax.tree.leaves(result))} <= {*map(id, out)}:
             raise TypeError(
                 f"{plan.where}: returned a value, but with zero_copy=True results go into `out`. "

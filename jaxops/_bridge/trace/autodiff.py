@@ -12,6 +12,7 @@ from jax.core import ShapedArray
 from jax.interpreters import ad
 
 from jaxops._bridge.plan import FAILED, HANDLE, TAG, Plan, Slot
+from jaxops._bridge.run import agreement
 from jaxops._bridge.statics import Statics
 from jaxops._bridge.trace import planning
 from jaxops._bridge.trace.derivatives.base import Derivative, Site, Values
@@ -54,6 +55,15 @@ class _Choice:
         if plan.convention.nan_on:
             self.bookkeeping.append(FAILED)
         self.saving = planning.giving(self.saving, self.bookkeeping)
+
+    def needed(self, inputs: Arrays, outputs: Arrays) -> dict[Slot, Any]:
+        values = {}
+        for slot in self.needs:
+            value = (inputs if slot.role == "input" else outputs)[slot.position]
+            if slot.role == "sample":
+                value = agreement.sample(value, len(self.site.forward.looped))
+            values[slot] = lax.stop_gradient(value) if slot in self.constants else value
+        return values
 
 
 def _best(ranked: Sequence[tuple[int | None, Derivative]]) -> list[Derivative]:
@@ -168,10 +178,7 @@ def _jvp(
     choice = _choose(op, plan, tuple(map(jax.typeof, operands)), wanted)
     statics.freeze()
     results = bind(plan=choice.saving)
-    values = {}
-    for slot in choice.needs:
-        value = (operands if slot.role == "input" else results)[slot.position]
-        values[slot] = lax.stop_gradient(value) if slot in choice.constants else value
+    values = choice.needed(operands, results)
     for slot in choice.bookkeeping:
         values[slot] = results[choice.saving.result_index(slot)]
     if values:
@@ -205,13 +212,11 @@ def _transpose(
             f"custom op '{op.name}' cannot be transposed in {labels}. If it is linear there, "
             "declare that with `linear=(...)`."
         )
-    types = {"input": choice.site.inputs, "output": choice.site.outputs}
-    values = {
-        slot: ad.zeros_like_aval(types[slot.role][slot.position])
-        if slot in choice.constants
-        else operands[slot.position]
-        for slot in choice.needs
-    }
+    inputs = [
+        ad.zeros_like_aval(aval) if Slot("input", i) in choice.constants else operands[i]
+        for i, aval in enumerate(choice.site.inputs)
+    ]
+    values = choice.needed(inputs, list(map(ad.zeros_like_aval, choice.site.outputs)))
     at = _Linearization(choice, values, statics)
     seeds = [ad.instantiate_zeros(cotangents[i]) for i in plan.layout.smooth]
     return replaced([None] * len(operands), wanted, at.pull(at.residuals, seeds))

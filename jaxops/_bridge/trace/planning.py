@@ -24,6 +24,7 @@ from jaxops._bridge.plan import (
     Spec,
     leaves_of_children,
 )
+from jaxops._bridge.run.agreement import sample_spec
 from jaxops._bridge.run.store import HANDLE_SPEC
 
 if TYPE_CHECKING:
@@ -81,7 +82,10 @@ def plan_rule(
     slots = [slot for argument in arguments for slot in argument.slots]
     if "ctx" in rule.provided:  # To run forward again, and to see that it agrees.
         slots += [x.slot for x in input_operands(layout)]
-        slots += [Slot("output", i) for i in layout.smooth]
+        for i in layout.smooth:
+            if Slot("output", i) not in slots:
+                slots.append(slot := Slot("sample", i))
+                known[slot] = Operand(slot, sample_spec(layout.outputs[i]))
     return dataclasses.replace(
         forward,
         rule=rule,

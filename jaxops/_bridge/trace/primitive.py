@@ -47,9 +47,9 @@ def _run_now(
     return op.cached((plan, "eager", shapes), eager_call, op, plan, shapes)(operands, statics)
 
 
-def _stage(*avals: Any, plan: Plan, statics: Statics, **_: Any) -> Any:
+def _stage(*avals: Any, op: "Definition", plan: Plan, statics: Statics, **_: Any) -> Any:
     """JAX asks for the results' types when it puts a call in a program, to be run later."""
-    statics.freeze()
+    op.stage(statics)
     return sharding.result_types(plan, avals)
 
 

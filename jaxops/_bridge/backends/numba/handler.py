@@ -35,7 +35,7 @@ def handler(call_frame):
     header = buffer(operands, header_index)[0]
     has_company = word(header + {8 * source.DEVICES}) > 1
     if has_company:
-        arrive(header)
+        arrive(call_frame, header)
     memory = np.empty(word(header + {8 * source.SCRATCH_BYTES}), np.uint8)
     scratch, failed = np.int64(memory.ctypes.data), False
     read_mode(scratch)
@@ -71,7 +71,8 @@ class _Call:
 handlers: dict[int, _Handler] = {}
 _calls: weakref.WeakValueDictionary[int, _Call] = weakref.WeakValueDictionary()
 _registering = threading.RLock()
-_thread = threading.local()
+_rounds: dict[int, Any] = {}
+"""By call frame. A thread of XLA's loses its Python locals between two callbacks."""
 
 
 def _number(description: Any, key: Hashable, taken: Mapping[int, Any]) -> int:
@@ -143,12 +144,12 @@ def _target(plan: Plan, code: Source) -> str:
 def _compile(plan: Plan, code: Source, name: str) -> Any:
     of_address = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64)
     read_mode, set_mode = (
-        ctypes.cast(fn, of_address) for fn in (float_mode.read_mode, float_mode.restore)
+        ctypes.cast(fn, of_address) for fn in (float_mode.read_mode, float_mode.set_mode)
     )
     scope = {**vars(runtime), **code.names, "carray": numba.carray, "fn": plan.rule.fn}
     scope |= {"minor": frame.installed_minor_version(), "header_index": len(plan.operands)}
     scope |= {"arrive": _arrive, "finish": _finish, "read_mode": read_mode, "set_mode": set_mode}
-    scope["default_mode"] = ctypes.addressof(float_mode.DEFAULT)
+    scope["default_mode"] = np.frombuffer(float_mode.DEFAULT, np.uint8).ctypes.data
     exec(code.text + _HANDLER, scope)
     try:
         scope["run"] = numba.njit(
@@ -178,10 +179,10 @@ def _array(buffers: int, index: int, shape: tuple[int, ...], dtype: np.dtype) ->
     return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_int64)
-def _arrive(header: int) -> None:
+@ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
+def _arrive(call_frame: int, header: int) -> None:
     call = _calls.get(_word(header + 8 * source.CALL))
-    _thread.round = call and call.rendezvous.arrive()[0]
+    _rounds[call_frame] = call and call.rendezvous.arrive()[0]
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_bool)
@@ -189,7 +190,7 @@ def _finish(call_frame: int, header: int, failed: bool) -> int:
     """Run a failed call again on the host, which can say why, and wait for the other devices."""
     call, round, failure = (
         _calls.get(_word(header + 8 * source.CALL)),
-        vars(_thread).pop("round", None),
+        _rounds.pop(call_frame, None),
         None,
     )
     if failed:

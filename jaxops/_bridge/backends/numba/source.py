@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from jax.tree_util import PyTreeDef
 
+from jaxops._bridge.backends import float_mode
 from jaxops._bridge.plan import FAILED, TAG, Argument, Plan, Result, Shape, Slot, Spec, on_host
 from jaxops._bridge.run.arguments import input_shapes, passed
 from jaxops._bridge.run.results import gradient_tree, returned_tree
@@ -41,7 +42,9 @@ class Source:
         self._visible = () if self._loops else self._batch
         self.names: dict[str, Any] = {}
         self.data: list[np.ndarray] = []
-        self._offsets = [_ALIGNMENT]  # The caller keeps the floating-point mode before this.
+        self._offsets = [
+            float_mode.MODE_BYTES
+        ]  # The caller keeps the floating-point mode before this.
         self._setup: list[str] = []
         self._element: list[str] = []
         self._finish: list[str] = []

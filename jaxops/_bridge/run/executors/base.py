@@ -11,11 +11,12 @@ from jaxops._bridge.plan import Plan
 from jaxops._bridge.run import interrupts
 from jaxops._bridge.run.kernel import Kernel
 from jaxops._bridge.run.locks import Locks, enclosing
-from jaxops._bridge.run.saved import latest
+from jaxops._bridge.run.saved import latest_run
 from jaxops._bridge.statics import Statics
+from jaxops._core import jax_internals
 
 Rows = Iterable[Sequence[Any]]
-"""For each element of a batch, its state and then its arrays."""
+"""For each element of a batch, the statics, its state and then its arrays."""
 Mapper = Callable[[Statics, Rows, int, Callable[[Any], None]], None]
 """Takes the statics, the rows, their number, and a function to call on each new state, in order."""
 
@@ -38,18 +39,22 @@ class Executor:
     def guard(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """`fn`, which runs a whole batch, under the op's lock and on its thread."""
         lock, inner = self._lock, (*self.outer, *self._held)
-        name, kind = self.plan.name, self.plan.rule.kind
-        could_overwrite = not self.plan.reads_ctx
+        enter, leave = jax_internals.switch(enclosing)
+        name, kind, could_overwrite = self.plan.name, self.plan.rule.kind, not self.plan.reads_ctx
         is_logging, debug = logger.isEnabledFor, logging.DEBUG
 
         def guarded(*args: Any) -> Any:
-            with lock, enclosing(inner):
-                if is_logging(debug):
-                    thread = threading.current_thread().name
-                    logger.debug("%s: %s pass on thread %s", name, kind, thread)
-                if could_overwrite:
-                    latest.run = object()
-                return fn(*args)
+            outer = enter(inner)
+            try:
+                with lock:
+                    if is_logging(debug):
+                        thread = threading.current_thread().name
+                        logger.debug("%s: %s pass on thread %s", name, kind, thread)
+                    if could_overwrite:
+                        latest_run[0] = []
+                    return fn(*args)
+            finally:
+                leave(outer)
 
         return guarded
 
@@ -62,6 +67,6 @@ class Executor:
             for row in rows:  # Not `map`, which would take user code's StopIteration for its end.
                 if stop:
                     interrupts.check(stop)
-                done(step(statics, *row))
+                done(step(*row))
 
         return in_order

@@ -101,7 +101,7 @@ class SideBySide(OnPool):
                     terms = [(row[i], np.zeros_like(row[i])) for i in sums]
                     for i, (_, term) in zip(sums, terms, strict=True):
                         row[i] = term
-                    pending.append((self._submit(step, statics, *row), terms))
+                    pending.append((self._submit(step, *row), terms))
                     if len(pending) == _WINDOW:
                         finish_oldest()
                 while pending:

@@ -66,10 +66,10 @@ class InWorkers(Executor):
             size = -(-total // (_CHUNKS_PER_WORKER * known or _FIRST_CHUNKS))
             remaining = iter(rows)
             chunks = list(iter(lambda: list(itertools.islice(remaining, size)), []))
-            types = [(y.shape, y.dtype) for y in chunks[0][0][1 + count :]]
+            types = [(y.shape, y.dtype) for y in chunks[0][0][2 + count :]]
             # Pickled here, since the executor could read the program's buffers too late.
             work = [
-                pickle.dumps(([row[: 1 + count] for row in chunk], types, statics.digest), -1)
+                pickle.dumps(([row[1 : 2 + count] for row in chunk], types, statics.digest), -1)
                 for chunk in chunks
             ]
             dispatch = _Dispatch(
@@ -79,7 +79,7 @@ class InWorkers(Executor):
                 for chunk, (finished, error) in zip(chunks, outcomes, strict=True):
                     for row, (state, values) in zip(chunk, finished, strict=False):
                         for y, target, value in zip(
-                            plan.results, row[1 + count :], values, strict=True
+                            plan.results, row[2 + count :], values, strict=True
                         ):
                             target[...] = target + value if any(y.summed) else value
                         done(state)

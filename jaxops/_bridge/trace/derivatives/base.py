@@ -96,7 +96,7 @@ def _seeds(avals: Sequence[ShapedArray], positions: Sequence[int], vectors: Arra
 
 def read_by(plan: Plan) -> list[Slot]:
     """What `plan` needs of its forward call's inputs and outputs."""
-    return [x.slot for x in plan.operands if x.slot.role in ("input", "output")]
+    return [x.slot for x in plan.operands if x.slot.role in ("input", "output", "sample")]
 
 
 class Derivative:

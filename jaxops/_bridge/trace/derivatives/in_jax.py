@@ -11,7 +11,7 @@ from jax import lax
 from jax.interpreters import ad
 
 from jaxops._bridge.plan import FAILED, TAG, Plan, Slot
-from jaxops._bridge.run.arguments import invoker
+from jaxops._bridge.run.arguments import Writer, passed
 from jaxops._bridge.run.results import reader
 from jaxops._bridge.statics import Statics
 from jaxops._bridge.trace.derivatives.base import Derivative, Values
@@ -131,8 +131,10 @@ def _(size: int, batched: Any, is_genuine: jax.Array, residuals: Any) -> Any:
 
 def run_traced(plan: Plan, values: Values, statics: Statics) -> Sequence[Any]:
     """Call a rule that is written in JAX, and give each array that it returns."""
-    operands = [values[x.slot] for x in plan.operands]
-    return reader(plan)(invoker(plan, (), tuple)(statics, None, operands))
+    writer = Writer(plan, ())
+    call = writer.call(plan.rule.fn, [f"x{i}" for i in passed(plan)])
+    rule = writer.function([], f"return {call}")
+    return reader(plan)(rule(statics, None, *(values[x.slot] for x in plan.operands)))
 
 
 def _mapped(fn: Callable[..., Any], rank: int, *arrays: jax.Array) -> Any:

@@ -22,7 +22,9 @@ class Linear(Derivative):
         if not self._linear.issuperset(site.wanted):
             return
         self.push_rank = 0
-        outputs = [Slot("output", i) for i in range(len(layout.outputs))]
+        outputs = [
+            Slot(role, i) for role in ("output", "sample") for i in range(len(layout.outputs))
+        ]
         self.constants = frozenset([*outputs, *(Slot("input", i) for i in self._linear)])
         plan = planning.with_wanted(site.op, site.forward, ())
         operands = tuple(x._replace(is_vector=x.slot in self.constants) for x in plan.operands)
