@@ -10,6 +10,7 @@ import jax
 
 from benchmarks import (
     bridge,
+    convolution,
     mxnet_custom,
     neighbours,
     networks,
@@ -29,6 +30,8 @@ GROUPS = {
         solvers.solvers,
         pytorch.pytorch,
         mxnet_custom.mxnet,
+        convolution.convolution,
+        convolution.models,
         operators.activations,
         operators.pad,
         networks.networks,

@@ -52,7 +52,7 @@ def denoise(layers, noisy):
     x = (noisy - 0.5) * 4
     for i, (kernel, bias) in enumerate(layers):
         x = jaxops.pad(jaxops.relu(x) if i else x, {1: 1, 2: 1}, "reflect")
-        x = jax.lax.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=LAYOUT)
+        x = jaxops.conv_general_dilated(x, kernel, (1, 1), "VALID", dimension_numbers=LAYOUT)
         x = jaxops.add(x, bias)
     return smooth(noisy + x[..., :3] / 8, jaxops.softplus(x[..., 3:]))
 

@@ -26,14 +26,20 @@ from jaxops._ops.activations import (
 from jaxops._ops.bias import add, add_constant, mul, mul_constant
 from jaxops._ops.criteria import abs_criterion, mse_criterion, smooth_l1_criterion
 from jaxops._ops.padding.pad import pad
+from jaxops._ops.windows.accelerate import accelerate, conv_general_dilated, conv_transpose
+from jaxops._ops.windows.pooling import avg_pool, max_pool
 
 __all__ = [
     "CustomOp",
     "DType",
     "abs",
     "abs_criterion",
+    "accelerate",
     "add",
     "add_constant",
+    "avg_pool",
+    "conv_general_dilated",
+    "conv_transpose",
     "custom_op",
     "elu",
     "exp",
@@ -42,6 +48,7 @@ __all__ = [
     "hard_swish",
     "leaky_relu",
     "log_sigmoid",
+    "max_pool",
     "mish",
     "mse_criterion",
     "mul",

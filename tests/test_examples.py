@@ -51,6 +51,11 @@ def test_a_simulator_on_a_process_pool():
     assert done.returncode == 0, done.stderr
 
 
+def test_mobilenet(capsys):
+    load("mobilenet", "__main__")
+    assert capsys.readouterr().out.count("ms a step") == 2
+
+
 def test_soft_dtw():
     pytest.importorskip("numba")
     check_op(load("soft_dtw", "__main__")["soft_dtw"], normal(5), normal(4))

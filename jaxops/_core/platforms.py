@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
@@ -21,7 +22,8 @@ def lower_by_platform(
 ) -> None:
     """Lower to `portable`, and on a CPU to the formula that `on_cpu` picks.
 
-    It is called as `on_cpu(*operand_types, on_one_device=..., **parameters)`.
+    It is called as `on_cpu(*operand_types, on_one_device=..., **parameters)`. Inside `shard_map`
+    over a whole mesh, an operand is on one device too.
     """
 
     def lower(formula: Formula, ctx: Any, *operands: Any, **params: Any) -> Any:
@@ -29,10 +31,25 @@ def lower_by_platform(
         return mlir.lower_fun(bound, primitive.multiple_results)(ctx, *operands)
 
     def lower_on_cpu(ctx: Any, *operands: Any, **params: Any) -> Any:
-        has_mesh = any(not aval.sharding.mesh.empty for aval in ctx.avals_in)
-        on_one_device = not has_mesh and jax_internals.device_count(ctx) == 1
+        meshes = [aval.sharding.mesh for aval in ctx.avals_in if not aval.sharding.mesh.empty]
+        is_local = bool(meshes) and all(mesh.are_all_axes_manual for mesh in meshes)
+        on_one_device = is_local or (not meshes and jax_internals.device_count(ctx) == 1)
         formula = on_cpu(*ctx.avals_in, on_one_device=on_one_device, **params)
         return lower(formula, ctx, *operands, **params)
 
     mlir.register_lowering(primitive, functools.partial(lower, portable))
     mlir.register_lowering(primitive, lower_on_cpu, "cpu")
+
+
+def run_compiled(primitive: core.Primitive) -> Formula:
+    """The rule for a call outside jit that compiles it, so that it too gets the platform's formula."""
+
+    @jax.jit(static_argnums=0)
+    def program(params: Any, *operands: Any) -> Any:
+        return primitive.bind(*operands, **dict(params))
+
+    def run(*operands: Any, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return program(tuple(params.items()), *operands)
+
+    return run

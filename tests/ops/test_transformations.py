@@ -19,6 +19,7 @@ from support import assert_close, normal, value_and_grads
 import jaxops
 from jaxops._ops import tuning
 from jaxops._ops.padding import cpu
+from jaxops._ops.windows import layouts, pooling_cpu
 from jaxops.testing import check_op
 
 SHAPE = (4, 3, 6)
@@ -55,6 +56,16 @@ def padding(mode, widths=((0, 0), (1, 2), (2, 1))):
         lambda x: jaxops.pad(x, widths, mode),
         lambda x: jnp.pad(x.reshape(len(x), -1), ((0, 0), (1, 0)))[:, sources],
     )
+
+
+def convolving(name, *options, kernel, **keywords):
+    ours, theirs = (getattr(library, name) for library in (jaxops, lax))
+    keywords["dimension_numbers"] = ("NWC", "WIO", "NWC")
+    return Row(*(lambda x, w, f=f: f(x, w, *options, **keywords) for f in (ours, theirs)), (kernel,))
+
+
+def max_of_pairs(x):
+    return jnp.where(x[:, :-1] >= x[:, 1:], x[:, :-1], x[:, 1:])
 
 
 KEPT = np.array([[True], [False], [True]])
@@ -96,6 +107,11 @@ TABLE = {name: Row(getattr(jaxops, name), getattr(jax.nn, name)) for name in IN_
         lambda x, t: jnp.mean((x - t)[:, ::2] ** 2, (1, 2)),
         (...,),
     ),
+    "conv_general_dilated": convolving("conv_general_dilated", [1], "SAME", kernel=(2, 6, 3)),
+    "depthwise": convolving("conv_general_dilated", [2], "SAME", kernel=(3, 1, 6), feature_group_count=6),
+    "conv_transpose": convolving("conv_transpose", [2], "SAME", kernel=(6, 6, 2)),
+    "max_pool": Row(lambda x: jaxops.max_pool(x, [2]), max_of_pairs),
+    "avg_pool": Row(lambda x: jaxops.avg_pool(x, [2]), lambda x: (x[:, :-1] + x[:, 1:]) / 2),
     "pad_fill": Row(
         lambda x, f: jaxops.pad(x, ((0, 0), (1, 0), (2, 1)), constant_values=f),
         fill_by_hand,
@@ -113,8 +129,8 @@ TABLE = {name: Row(getattr(jaxops, name), getattr(jax.nn, name)) for name in IN_
 
 @pytest.fixture(autouse=True)
 def as_if_large(monkeypatch):
-    monkeypatch.setattr(tuning, "_SMALL", 0)
-    monkeypatch.setattr(cpu, "_SMALL", 0)
+    for module in (tuning, cpu, layouts, pooling_cpu):
+        monkeypatch.setattr(module, "_SMALL", 0)
 
 
 @pytest.fixture(params=TABLE)
@@ -130,7 +146,7 @@ def arguments(row, dtype=np.float32):
 
 
 def test_the_table_has_every_operator():
-    public = set(jaxops.__all__) - {"CustomOp", "DType", "custom_op"}
+    public = set(jaxops.__all__) - {"CustomOp", "DType", "accelerate", "custom_op"}
     assert public <= {*TABLE, "pad"}
 
 

@@ -1,0 +1,1 @@
+"""Convolution and pooling: the operators that slide a window."""
