@@ -51,7 +51,7 @@ def is_plain(value: Any) -> bool:
     return isinstance(value, (*_EXACT, *_INEXACT))
 
 
-def key_of(value: Any, depth: int = 8) -> Hashable:
+def key_of(value: Any, depth: int = 8) -> Any:
     """A value's type and contents or, for an array or an object with no hash, its identity."""
     if isinstance(value, _EXACT):
         return type(value), value
@@ -60,6 +60,8 @@ def key_of(value: Any, depth: int = 8) -> Hashable:
     if depth and is_sparse(value):
         return type(value), key_of(vars(value), depth - 1)
     if depth and isinstance(value, tuple | list | set | dict):
+        if getattr(value, "__dict__", None):  # A subclass with more to it than its items.
+            return id(value)
         items = value.items() if isinstance(value, dict) else value
         return type(value), tuple([key_of(item, depth - 1) for item in items])
     try:

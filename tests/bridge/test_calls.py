@@ -416,3 +416,53 @@ def test_the_gradient_of_a_sequence_of_one(container, wrap, custom_op, run):
     op = custom_op(lambda xs: 2 * xs[0])
     op.def_backward(lambda grad: wrap(container([2 * grad])))
     assert_same_function(op, lambda xs: 2 * xs[0], container([normal(3)]), wrap=run)
+
+
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+        self.__dict__ = self
+
+
+class ReadOnly(dict):
+    def __setitem__(self, key, value):
+        raise TypeError("read-only")
+
+
+class Bunch(tuple):
+    """As SciPy's results are: a tuple with further attributes."""
+
+
+class Matrix(scipy.sparse.csr_array):
+    pass
+
+
+def unusual_statics():
+    """A static value, a matrix whose first element is in it, and how to read that from it."""
+    array = np.ones((1, 1))
+    dok, matrix, bunch = scipy.sparse.dok_array(array), Matrix(array), Bunch([array])
+    bunch.again = array
+    window = np.lib.stride_tricks.sliding_window_view(array, (1, 1))
+    return {
+        "dok": (dok, dok, lambda w: w),
+        "sparse subclass": (matrix, matrix, lambda w: w),
+        "window": (window, array, lambda w: w[0, 0]),
+        "attributes": (Attributes(a=array), array, lambda w: w.a),
+        "read-only dict": (ReadOnly(a=array), array, lambda w: w["a"]),
+        "bunch": (bunch, array, lambda w: w.again),
+    }
+
+
+@pytest.mark.parametrize("name", unusual_statics())
+def test_subclasses_and_views_count_as_they_were_at_the_call(name, run):
+    static, matrix, read = unusual_statics()[name]
+    op = jaxops.custom_op(lambda x, *, w: x * float(read(w)[0, 0]))
+
+    def calls(x):
+        results = []
+        for value in (1, 2, 3):
+            matrix[0, 0] = value
+            results.append(op(x, w=static))
+        return jnp.stack(results)
+
+    assert_close(run(calls)(jnp.float32(1)), np.float32([1, 2, 3]))
