@@ -1,5 +1,6 @@
 """A traced value that an op reaches other than through its inputs is an error, never a zero."""
 
+import collections
 import functools
 import types
 
@@ -13,6 +14,7 @@ import jaxops
 
 X = normal(3)
 GLOBALS = {}
+Pair = collections.namedtuple("Pair", "w scale")
 
 
 class Layer:
@@ -27,6 +29,18 @@ class Layer:
 
     def scaled(self, x):
         return x * self.scale
+
+    @property
+    def weight(self):
+        return self.params["w"]
+
+    @property
+    def factor(self):
+        return self.scale
+
+    @staticmethod
+    def two():
+        return 2.0
 
 
 def calling(fn):
@@ -56,6 +70,10 @@ HOLDERS = {
     "jitted": lambda w: calling(jax.jit(lambda x: x * w)),
     "global": in_a_global,
     "many": among_many,
+    "property": lambda w: (lambda layer: lambda x: x * layer.weight)(Layer(w)),
+    "field": lambda w: (lambda pair: lambda x: x * pair.w)(Pair(w, 1.0)),
+    "computed key": lambda w: (lambda box: lambda x: x * box[x.ndim])([1.0, w]),
+    "chosen key": lambda w: (lambda box: lambda x: x * box[1 if x.ndim else 0])([1.0, w]),
 }
 
 
@@ -105,3 +123,22 @@ def test_a_traced_attribute_that_is_not_read_is_allowed(run):
         return layer(ops[0](X) + ops[1](X) + keyword).sum()
 
     assert_close(run(jax.grad(loss))(1.0), 6 * X.sum())
+
+
+BESIDE = {
+    "item of a global": lambda w: lambda x: x * GLOBALS["scale"],
+    "item of a list": lambda w: (lambda box: lambda x: x * box[1])([w, 2.0]),
+    "property": lambda w: (lambda layer: lambda x: x * layer.factor)(Layer(w)),
+    "static method": lambda w: (lambda layer: lambda x: x * layer.two())(Layer(w)),
+    "field": lambda w: (lambda pair: lambda x: x * pair.scale)(Pair(w, 2.0)),
+    "shape": lambda w: lambda x: x * np.full(w.shape, 2, w.dtype),
+}
+
+
+@pytest.mark.parametrize("hold", BESIDE.values(), ids=BESIDE)
+def test_what_lies_beside_a_traced_value_may_be_read(hold, run):
+    def loss(w):
+        GLOBALS.update(w=w, scale=2.0)
+        return (w * jaxops.custom_op(hold(w))(X)).sum()
+
+    assert_close(run(jax.grad(loss))(jnp.float32(1)), 2 * X.sum())

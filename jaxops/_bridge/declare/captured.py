@@ -1,17 +1,18 @@
 """Finding traced values that user code would reach other than through its inputs.
 
 JAX cannot see such a use. It would call the gradient zero, and might drop the call that would fail.
-A function reaches what its variables hold: where it only reads attributes of one, those
-attributes, and otherwise all of it.
+A function reaches what its variables hold: where it only reads attributes of one, or items under
+constant keys, just those, and otherwise all of it.
 """
 
 import collections
 import dis
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -19,9 +20,19 @@ from jaxops._bridge import objects
 from jaxops._bridge.plan import Rule
 from jaxops._core.jax_internals import is_live
 
-Path = tuple[str, ...]
+
+class _Item(NamedTuple):
+    key: Any
+
+
+Path = tuple[str | _Item, ...]
+"""A chain of attributes and items."""
 
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF")
+_KNOWN_WHILE_TRACING = ("shape", "dtype", "ndim", "size")
+_FIELD: Any = type(_Item.key)
+_DYNAMIC = object()
+"""Stands for an attribute that only `__getattr__` could find."""
 
 
 def refuse_tracers(rules: Iterable[Rule], statics: Mapping[Any, Any]) -> int:
@@ -89,27 +100,43 @@ class _Search:
         return objects.references(value)
 
     def _follow(self, value: Any, path: Path) -> Any:
-        """The attribute at `path`, or the last object on the way where that would run code."""
+        """What is at `path`, or the last object on the way where going on would run code."""
         for name in path:
+            if isinstance(value, jax.core.Tracer):
+                return None if name in _KNOWN_WHILE_TRACING else value
             if objects.kind_of(type(value)) is objects.Kind.ARRAY:
                 break
+            if isinstance(name, _Item):
+                if type(value) not in (dict, list, tuple):
+                    break
+                try:
+                    value = value[name.key]
+                except (LookupError, TypeError):
+                    break
+                continue
             own = vars(value) if type(value).__dictoffset__ else {}
-            member = own[name] if name in own else inspect.getattr_static(value, name, _follow_all)
+            member = own[name] if name in own else inspect.getattr_static(value, name, _DYNAMIC)
             if name in own or isinstance(value, type):
                 value = member
-            elif isinstance(member, types.FunctionType) and member is not _follow_all:
-                return self._methods.setdefault((id(member), id(value)), member.__get__(value))
-            elif isinstance(member, types.MemberDescriptorType):
+            elif isinstance(member, types.MemberDescriptorType | _FIELD):
                 value = objects.slot_value(member, value)
-            elif hasattr(type(member), "__get__"):
+            elif isinstance(member, staticmethod):
+                return member.__func__
+            elif isinstance(member, classmethod):
+                return self._bound(member.__func__, type(value))
+            elif isinstance(member, types.FunctionType):
+                return self._bound(member, value)
+            elif type(member) is property and member.fget is not None:
+                return self._bound(member.fget, value)
+            elif member is _DYNAMIC or hasattr(type(member), "__get__"):
                 break
             else:
                 value = member
         return value
 
-
-def _follow_all() -> None:
-    """Stands for an attribute that only `__getattr__` could find."""
+    def _bound(self, fn: Any, value: Any) -> types.MethodType:
+        """The same object each time, so that the walk ends where methods call each other."""
+        return self._methods.setdefault((id(fn), id(value)), types.MethodType(fn, value))
 
 
 def _closure(fn: types.FunctionType) -> Iterator[tuple[str, Any]]:
@@ -122,13 +149,18 @@ def _closure(fn: types.FunctionType) -> Iterator[tuple[str, Any]]:
 
 @functools.lru_cache(4096)
 def _paths(code: types.CodeType) -> dict[str, set[Path]]:
-    """For each variable, the chains of attributes that the code reads. `()` is any other use."""
+    """For each variable, the paths that the code reads. `()` is any other use."""
     paths = collections.defaultdict(set)
     cells = {*code.co_cellvars, *code.co_freevars}
-    chain: list[str] = []
-    for instruction in dis.get_instructions(code):
+    chain: list[Any] = []
+    instructions = [x for x in dis.get_instructions(code) if x.opname != "EXTENDED_ARG"]
+    pairs = itertools.pairwise([*instructions, instructions[0]])
+    for instruction, following in pairs:
         opname, name = instruction.opname, instruction.argval
-        if opname == "EXTENDED_ARG":
+        is_subscript = following.opname == "BINARY_SUBSCR" or following.argrepr == "[]"
+        if chain and is_subscript and opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            chain.append(_Item(name))
+            next(pairs)
             continue
         if chain and opname in ("LOAD_ATTR", "LOAD_METHOD"):
             chain.append(name)
