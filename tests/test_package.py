@@ -1,5 +1,6 @@
 """What importing jaxops does, and what an editor sees."""
 
+import ast
 import importlib
 import inspect
 import pathlib
@@ -35,6 +36,35 @@ def test_nothing_imports_private_jax():
     sources = list(pathlib.Path(jaxops.__file__).parent.rglob("*.py"))
     assert sources
     assert [path for path in sources if "._src" in path.read_text(encoding="utf-8")] == []
+
+
+def test_imports_point_down_the_layout():
+    """Imports under `if TYPE_CHECKING` do not count."""
+    stages = [f"_bridge.{stage}" for stage in ("declare", "trace", "backends", "run")]
+    layers = [("mxnet", "torch", "testing"), "_extension", "_ops", *stages, "_bridge", "_core"]
+
+    def depth(module):
+        name = module.removeprefix("jaxops.")
+        return next((i for i, layer in enumerate(layers) if name.startswith(layer)), 0)
+
+    def imports(node):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+            for child in ast.iter_child_nodes(node):
+                yield from imports(child)
+
+    root = pathlib.Path(jaxops.__file__).parent
+    upward = [
+        (path.name, name)
+        for path in root.rglob("*.py")
+        for name in imports(ast.parse(path.read_text(encoding="utf-8")))
+        if name.partition(".")[0] == "jaxops"
+        and depth(name) < depth(".".join(path.relative_to(root).parts))
+    ]
+    assert upward == []
 
 
 @pytest.mark.parametrize("name", jaxops.__all__)

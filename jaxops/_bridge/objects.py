@@ -10,10 +10,12 @@ import sysconfig
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
+
+T = TypeVar("T")
 
 MOST_OBJECTS = 50_000
 """A walk ends after this many, since a stray reference can lead to the whole heap."""
@@ -55,7 +57,11 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
-@functools.lru_cache(1024)
+def _by_class(fn: Callable[[type], T]) -> Callable[[type], T]:
+    return functools.lru_cache(1024)(fn)
+
+
+@_by_class
 def kind_of(cls: type) -> Kind:
     if issubclass(cls, jax.core.Tracer):
         return Kind.OPAQUE
@@ -75,7 +81,7 @@ def _is_native(cls: type) -> bool:
     return not is_python or isinstance(vars(cls).get("__new__"), types.BuiltinMethodType)
 
 
-@functools.lru_cache(1024)
+@_by_class
 def _slots(cls: type) -> list[Any]:
     members = (member for base in cls.__mro__ for member in vars(base).values())
     return [member for member in members if isinstance(member, types.MemberDescriptorType)]

@@ -224,6 +224,11 @@ class Plan:
     def reads_ctx(self) -> bool:
         return not self.is_forward and "ctx" in self.rule.provided
 
+    @property
+    def arrays(self) -> list[Operand | Result]:
+        """The operands and then the results, as a step takes them."""
+        return [*self.operands, *self.results]
+
     def operand_index(self, slot: Slot) -> int | None:
         return next((i for i, x in enumerate(self.operands) if x.slot == slot), None)
 

@@ -21,7 +21,7 @@ _BUFFER_TARGET = "xla_buffer_python_cpu_callback"
 _PARTIAL_EVAL = "jax.interpreters.partial_eval"
 
 QUEUES_CALLBACKS = jax.__version_info__ < (0, 12)
-"""Whether a program with a callback can be left in a CPU device's queue while its caller goes on."""
+"""Whether a program with a callback can wait in a CPU device's queue while its caller goes on."""
 
 
 def _find(module: str, name: str) -> Any:
@@ -168,7 +168,8 @@ def device_count(ctx: Any) -> int | None:
 @contextlib.contextmanager
 def named_location(ctx: Any, name: str) -> Iterator[Any]:
     """Give the operations that a lowering rule emits a name. Yields the context to emit them in."""
-    location, stack = _find("jax.extend.mlir.ir", "Location"), getattr(ctx, "name_stack", None)
+    location = _find("jax.extend.mlir.ir", "Location")
+    stack: Any = getattr(ctx, "name_stack", None)
     if location is None or not hasattr(stack, "extend"):
         yield ctx
         return

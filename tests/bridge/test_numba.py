@@ -325,3 +325,16 @@ def test_an_old_numba_is_refused(monkeypatch):
     monkeypatch.setattr(numba, "version_info", numba.version_info._replace(short=(0, 66)))
     with pytest.raises(ImportError, match=r"Numba 0\.67"):
         jaxops.custom_op(weigh)
+
+
+def test_an_array_in_an_exception_stays_readable():
+    @jaxops.custom_op
+    @numba.njit
+    def positive(x):
+        if x[0] < 0:
+            raise ValueError("negative", x)
+        return x
+
+    with pytest.raises(ValueError, match="negative") as caught:
+        positive(-jnp.ones(3))
+    assert_close(caught.value.args[1], -np.ones(3))

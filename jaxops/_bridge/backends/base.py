@@ -41,7 +41,7 @@ class Request(NamedTuple):
     @property
     def can_share_memory(self) -> bool:
         """Whether the host may read and write XLA's buffers where they are."""
-        specs = [x.spec for x in (*self.plan.operands, *self.plan.results)]
+        specs = [x.spec for x in self.plan.arrays]
         # XLA packs numbers that are narrower than a byte, and NumPy does not.
         is_packed = any(jax.dtypes.itemsize_bits(spec.dtype) < 8 for spec in specs)
         return self.on_cpu and self.transport == "auto" and not is_packed

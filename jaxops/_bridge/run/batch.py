@@ -71,7 +71,7 @@ def _zero(results: Iterable[Any]) -> None:
 def _looping(plan: Plan, loop: Loop, run_rows: Any) -> Step:
     """The step that takes and returns a list of states, one for each element."""
     # No kernel looks at these, so they need no view for each element.
-    are_read = [x.slot not in (HANDLE, TAG) for x in (*plan.operands, *plan.results)]
+    are_read = [x.slot not in (HANDLE, TAG) for x in plan.arrays]
 
     def step(statics: Statics, states: list[Any] | None, *buffers: Any) -> list[Any]:
         columns = [
@@ -118,7 +118,8 @@ def _with_store(
     input_shapes = hash(tuple(loop.element_shape(inputs[slot]) for slot in sorted(inputs)))
 
     def restoring(statics: Statics, _: None, *buffers: Any) -> None:
-        handles, signature = buffers[taken].__array__(), (input_shapes, statics.digest)
+        handles = buffers[taken].__array__()  # type: ignore[index]
+        signature = input_shapes, statics.digest
         states, entries = store.take_whole(handles, signature, loop.count), ()
         if states is None:
             states, entries = store.take(loop.rows(handles), signature)

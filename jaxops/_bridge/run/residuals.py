@@ -103,5 +103,5 @@ def _run_some(
         if is_shared(y):
             y[...] = part
         else:
-            rows = np.moveaxis(part, axes, front)[(slice(None), *[0] * len(front[1:]))]
+            rows = np.moveaxis(part, axes, front).squeeze(tuple(front[1:]))
             np.add.at(np.moveaxis(y, axes, front), index(y), rows)

@@ -24,7 +24,6 @@ from jaxops._bridge.statics import Statics
 _repeats: weakref.WeakKeyDictionary[Rule, bool] = weakref.WeakKeyDictionary()
 """Whether a rule gives the same answer twice from one state that is not transparent."""
 
-
 latest_run: list[object] = [[]]
 """Holds a new object for each run of user code that could overwrite a shared solver's state."""
 
@@ -52,7 +51,8 @@ class Saved:
         return _arrived, (self.pickled, self.is_reused)
 
     def hold(self, ctx: Context) -> "Saved":
-        self.ctx, opaque = ctx, []
+        self.ctx = ctx
+        opaque: list[bool] = []
         if (nbytes := freeze(ctx, opaque)) is not None:
             self.nbytes = nbytes
             if opaque:

@@ -42,8 +42,9 @@ def user_code(plan: Plan, batch: Shape) -> Step:
     copies = [_copy(writer, plan, i) for i in passed(plan)]
     if plan.rule.is_numba:  # Numba code that raises never lets go of its arguments.
         call = writer.call(fn, [f"copies[{i}]" for i in range(len(copies))])
-        lines = [f"copies = [{', '.join(copies)}]", f"try: result = {call}", "except Exception:"]
-        lines += ["    for copy in copies: copy.resize(0, refcheck=False)", "    raise"]
+        lines = [f"copies = [{', '.join(copies)}]", f"try: result = {call}"]
+        lines += ["except Exception as error:", f"    {writer.name(_free)}(copies, error)"]
+        lines += ["    raise"]
     else:
         lines = [f"result = {writer.call(fn, copies)}"]
     targets = [f"y{i}" for i in range(len(plan.results))]
@@ -57,6 +58,13 @@ def user_code(plan: Plan, batch: Shape) -> Step:
             "    return",
         ]
     return writer.function(targets, *lines, f"{writer.name(store)}(result, {', '.join(targets)})")
+
+
+def _free(copies: Sequence[np.ndarray], error: Exception) -> None:
+    """Give up the memory of `copies`, unless the exception could hold a view of one."""
+    if all(np.isscalar(argument) for argument in error.args):
+        for copy in copies:
+            copy.resize(0, refcheck=False)
 
 
 def _copy(writer: Writer, plan: Plan, operand: int) -> str:

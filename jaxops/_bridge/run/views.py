@@ -19,7 +19,7 @@ class _Owner(np.ndarray):
 
 def without_leaks(plan: Plan, run: Callable[..., Any]) -> Callable[..., Any]:
     """`run` on views of its arrays, none of which may outlive it."""
-    specs = [x.spec for x in (*plan.operands, *plan.results)]
+    specs = [x.spec for x in plan.arrays]
 
     def run_on_views(statics: Statics, state: Any, *buffers: Any) -> None:
         owners = [buffer.__array__().view(_Owner).view(_Owner) for buffer in buffers]
@@ -41,7 +41,7 @@ def without_leaks(plan: Plan, run: Callable[..., Any]) -> Callable[..., Any]:
 def read_only(array: np.ndarray) -> np.ndarray:
     """A view, or a copy of an array that is not C-contiguous: C code may be given the pointer."""
     array = array.view() if array.flags.c_contiguous else array.copy()
-    array.setflags(False)
+    array.setflags(False)  # type: ignore[call-arg]  # Quicker than `write=False`.
     return array
 
 

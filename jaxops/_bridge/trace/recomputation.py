@@ -27,7 +27,7 @@ _PROJECTIONS = 3
 
 
 def _both_runs(*, op: Any, plan: Plan, statics: Any, **_: Any) -> Any:
-    """Functions to stand for the first run and the second, or `None` if there is nothing to check."""
+    """Functions to stand for the first run and the second, or `None` with nothing to check."""
     smooth = [i for i in plan.layout.smooth if 0 not in plan.layout.outputs[i].shape]
     if not plan.is_forward or not smooth:
         return None

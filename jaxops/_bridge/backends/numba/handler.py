@@ -97,7 +97,7 @@ def _source(request: Request) -> Source:
     plan = request.plan
     if frame.installed_minor_version() is None:
         raise NotNativeError("a call frame that is not recognised")
-    has_state = HANDLE in [x.slot for x in (*plan.operands, *plan.results)]
+    has_state = HANDLE in [x.slot for x in plan.arrays]
     if has_state or plan.compute is not None or request.host.executor is not None:
         raise NotNativeError("saved state, differences or an executor, which need Python")
     return Source(plan, request.statics, request.shapes)
@@ -188,16 +188,12 @@ def _arrive(call_frame: int, header: int) -> None:
 @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64, ctypes.c_bool)
 def _finish(call_frame: int, header: int, failed: bool) -> int:
     """Run a failed call again on the host, which can say why, and wait for the other devices."""
-    call, round, failure = (
-        _calls.get(_word(header + 8 * source.CALL)),
-        _rounds.pop(call_frame, None),
-        None,
-    )
-    if failed:
-        failure = "a Numba custom op failed. Call it outside jit to see why."
+    call, round = _calls.get(_word(header + 8 * source.CALL)), _rounds.pop(call_frame, None)
+    failure = "a Numba custom op failed. Call it outside jit to see why." if failed else None
     if failed and call is not None:
         try:
-            failure = call.on_host(None, *_arrays(call_frame, call))
+            call.on_host(None, *_arrays(call_frame, call))
+            failure = None
         except BaseException as error:
             failure = str(error) or repr(error)
     if call is not None and round is not None:

@@ -42,9 +42,7 @@ class Source:
         self._visible = () if self._loops else self._batch
         self.names: dict[str, Any] = {}
         self.data: list[np.ndarray] = []
-        self._offsets = [
-            float_mode.MODE_BYTES
-        ]  # The caller keeps the floating-point mode before this.
+        self._offsets = [float_mode.MODE_BYTES]  # The caller's floating-point mode comes first.
         self._setup: list[str] = []
         self._element: list[str] = []
         self._finish: list[str] = []
