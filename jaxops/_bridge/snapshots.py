@@ -67,7 +67,7 @@ def snapshot(value: Any, memo: dict[int, Any]) -> Any:
         twin = memo[id(value)] = _shallow_copy(base, value)
         pairs = base.items(value) if isinstance(value, dict) else enumerate(base.__iter__(value))
         _replace_items(base, twin, pairs, memo)
-    elif isinstance(value, set | bytearray):
+    elif isinstance(value, set | bytearray | np.void):
         return copy.copy(value)
     elif is_sparse(value):
         twin = memo[id(value)] = object.__new__(type(value))

@@ -443,7 +443,9 @@ def unusual_statics():
     dok, matrix, bunch = scipy.sparse.dok_array(array), Matrix(array), Bunch([array])
     bunch.again = array
     window = np.lib.stride_tricks.sliding_window_view(array, (1, 1))
+    records = array.view([("a", float, (1, 1))])
     return {
+        "record": (records[0, 0], array, lambda w: w["a"]),
         "dok": (dok, dok, lambda w: w),
         "sparse subclass": (matrix, matrix, lambda w: w),
         "window": (window, array, lambda w: w[0, 0]),

@@ -33,6 +33,20 @@ def in_work_array(ctx, x, work=np.empty(3, np.float32)):  # noqa: B008
     return lambda ctx: np.cos(ctx.state["view"])
 
 
+def in_locked_array(ctx, x, work=np.empty(3, np.float32)):  # noqa: B008
+    work.flags.writeable = True
+    work[:] = x
+    work.flags.writeable = False
+    ctx.state = work
+    return lambda ctx: np.cos(ctx.state)
+
+
+def in_a_record(ctx, x, records=np.empty(1, [("x", np.float32, 3)])):  # noqa: B008
+    records["x"] = x
+    ctx.state = records[0]
+    return lambda ctx: np.cos(ctx.state["x"])
+
+
 def in_c_memory(ctx, x, memory=(ctypes.c_float * 3)()):  # noqa: B008
     memory[:] = x
     ctx.state = np.ctypeslib.as_array(ctypes.cast(memory, ctypes.POINTER(ctypes.c_float)), (3,))
@@ -109,6 +123,8 @@ def products(f, count=5):
     "save",
     [
         in_work_array,
+        in_locked_array,
+        in_a_record,
         in_c_memory,
         in_one_solver,
         behind_a_handle,

@@ -79,6 +79,8 @@ def _read_only(value: Any, depth: int) -> Any:
     if kind_of(kind) is Kind.ARRAY:
         value = value.view()  # The array itself may be in use elsewhere.
         value.setflags(False)
+    elif kind is np.void:  # Unlike other scalars, a structured array's element is a view.
+        value = value.copy()
     elif depth and kind in _MUTABLE:
         value = value.copy()
         if kind is not set:

@@ -51,7 +51,8 @@ def survey(root: Any) -> Survey:
     outside = {id(value): value for value in objects.walk(held, _contents)}
     arrays = [x for x in found if isinstance(x, np.ndarray) and id(x) not in outside]
     nbytes = sum(x.nbytes for x in arrays if x.base is None)
-    return Survey(found, list(filter(_can_change, outside.values())), nbytes)
+    # A read-only array counts too: its owner may unlock it for each write.
+    return Survey(found, [x for x in outside.values() if not isinstance(x, _IMMUTABLE)], nbytes)
 
 
 def _contents(value: Any) -> list[Any]:
@@ -65,12 +66,6 @@ def _is_foreign(value: Any) -> bool:
     """Whether it is an array on memory that NumPy does not manage, such as a C library's."""
     is_array = isinstance(value, np.ndarray)
     return is_array and not value.flags.owndata and not isinstance(value.base, np.ndarray)
-
-
-def _can_change(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return _is_foreign(value) or not snapshots.is_frozen(value)
-    return not isinstance(value, _IMMUTABLE)
 
 
 def _is_data(value: Any) -> bool:
