@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 
 _GRACE_SECONDS = 0.5
 """A batch that fails spoils the results that are queued behind it, so a short one may finish."""
+_TOOL = 4
+"""An id for `sys.monitoring` that Python reserves for no kind of tool."""
 
 current: list[float] = []
 """A batch keeps the list that was here when it began. Ctrl-C adds the time at which to stop."""
@@ -61,6 +63,7 @@ def raise_in_caller() -> None:
     An exception from a trace function replaces the one under way, and ends the tracing.
     """
     if threading.current_thread() is not threading.main_thread():
+        _handle_signals_at_next_error()
         return
     frame = inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("jax", "jaxops"):
@@ -68,6 +71,27 @@ def raise_in_caller() -> None:
     if frame is not None:
         frame.f_trace, frame.f_trace_opcodes = _interrupt, True
         sys.settrace(lambda *_: None)
+
+
+def _handle_signals_at_next_error() -> None:
+    """Have Python's own `KeyboardInterrupt` replace the error that XLA gives the main thread.
+
+    Python handles a signal when it next enters a function, which may be after `except` has been
+    passed by. Watching for errors makes it enter one first.
+    """
+    monitoring: Any = getattr(sys, "monitoring", None)  # Python 3.12 has it.
+    if monitoring is None:
+        return
+
+    def on_error(*_: Any) -> None:
+        if threading.current_thread() is threading.main_thread():
+            monitoring.set_events(_TOOL, 0)
+            monitoring.free_tool_id(_TOOL)
+
+    with contextlib.suppress(ValueError):  # The id is taken, perhaps by an earlier call.
+        monitoring.use_tool_id(_TOOL, "jaxops")
+        monitoring.register_callback(_TOOL, monitoring.events.RAISE, on_error)
+        monitoring.set_events(_TOOL, monitoring.events.RAISE)
 
 
 def _interrupt(*_: Any) -> NoReturn:
