@@ -1,7 +1,7 @@
 """Sample an ODE's parameters with NumPyro's NUTS, where SciPy's solver fails for some proposals.
 
-The solution of y' = a y² - b y blows up where `a` is large, and is stiff where `b` is. With `nan_on`,
-such a proposal is rejected, and the other chains in its batch go on.
+The solution of y' = a y² - b y blows up where `a` is large, and is stiff where `b` is. With
+`nan_on`, such a proposal is rejected, and the other chains in its batch go on.
 """
 
 import itertools
@@ -31,7 +31,7 @@ def trajectory(rates, *, ctx):
     def rates_of_change(t, state):
         """Of `y`, and of its sensitivities to `a` and `b`."""
         y, in_a, in_b = state
-        if not abs(y) < 50 or next(evaluations) > 300:
+        if not (abs(y) < 50 and a + b < 1e6) or next(evaluations) > 300:
             failures.append(rates)
             raise SolverError
         slope = 2 * a * y - b

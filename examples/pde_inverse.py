@@ -1,7 +1,7 @@
 """Fit a PDE's coefficient with Levenberg-Marquardt, and get error bars from the Hessian.
 
-A rod is heated and held at zero at both ends: -(k u')' = f. From noisy temperatures `u`, recover its
-conductivity `k`, which is constant on each of five pieces. SciPy solves the equation. JAX needs
+A rod is heated and held at zero at both ends: -(k u')' = f. From noisy temperatures `u`, recover
+its conductivity `k`, which is constant on each of five pieces. SciPy solves the equation. JAX needs
 only the equation itself and one more solve, so a whole Hessian shares one factorisation.
 """
 

@@ -48,12 +48,13 @@ def _check_linear(op: CustomOp, args: Sequence[Any], params: Mapping[str, Any]) 
         return
     fn, first = found
     rng = np.random.default_rng(0)
-    second = [np.asarray(rng.normal(0, _largest([x]) or 1, x.shape), x.dtype) for x in first]
-    mixed = [np.asarray(a / 2 - 3 * b, a.dtype) for a, b in zip(first, second, strict=True)]
+    second: Any = [np.asarray(rng.normal(0, _largest([x]) or 1, x.shape), x.dtype) for x in first]
+    mixed: Any = [np.asarray(a / 2 - 3 * b, a.dtype) for a, b in zip(first, second, strict=True)]
     for actual, a, b in zip(*map(fn, (mixed, first, second)), strict=True):
         gap = _largest([in_double(actual) - in_double(a) / 2 + 3 * in_double(b)])
         if not gap <= _tolerance([actual]) * _largest([a, 3 * in_double(b)]):
             raise AssertionError(
                 f"check_op: the op is not linear in the inputs that `linear` names: f(a/2 - 3b) is "
-                f"off from f(a)/2 - 3f(b) by {gap:.3g}. They must be linear jointly, with no offset."
+                f"off from f(a)/2 - 3f(b) by {gap:.3g}. They must be linear jointly, with no "
+                "offset."
             )

@@ -181,3 +181,16 @@ def test_a_wrong_jacobian(blocks, message, custom_op, run):
         match=f"'sin', Jacobian pass: .*{message}",
         raises=(ValueError, TypeError),
     )
+
+
+@pytest.mark.parametrize("vectorized", [False, True])
+def test_the_next_order_of_sensitivities_left_on_ctx(vectorized, custom_op, run):
+    @custom_op(signature="()->()", host_dtype=float, vectorized=vectorized)
+    def op(x, *, ctx):
+        ctx.slope = np.cos(x)
+        return np.sin(x)
+
+    slope = op.def_jacobian(lambda ctx: ctx.slope).def_numeric_gradient()
+    x = normal(3)
+    assert_close(run(slope)(x), np.cos(x))
+    assert_close(run(jax.vmap(jax.hessian(op)))(x), -np.sin(x))

@@ -117,7 +117,15 @@ def test_a_given_step_is_absolute():
         jaxops.custom_op(np.sin).def_numeric_gradient(0)
 
 
-@pytest.mark.parametrize(("fn", "x"), [(lambda x: np.round(np.exp(x)), 1.3), (math.sqrt, 0)])
+@pytest.mark.parametrize(
+    ("fn", "x"),
+    [
+        (lambda x: np.round(np.exp(x)), 1.3),
+        (lambda x: np.round(1e7 + x), 1),
+        (lambda x: np.float32(1e7 + x), 1),
+        (math.sqrt, 0),
+    ],
+)
 def test_where_no_step_will_do(fn, x):
     with pytest.raises(ValueError, match=r"no step gives a reliable slope at `x` = .*step="):
         slopes(fn, [x], host_dtype=float)

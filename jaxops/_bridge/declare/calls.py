@@ -113,7 +113,8 @@ def _without_static_leaves(
     """Move the leaves that are no numbers to the static values, under their positions."""
     others = {i: leaf for i, leaf in enumerate(leaves) if not _is_numeric(leaf)}
     marked = [StaticLeaf(i) if i in others else leaf for i, leaf in enumerate(leaves)]
-    return *_flatten(tree.unflatten(marked)), {**values, **others}
+    arrays, tree = _flatten(tree.unflatten(marked))
+    return arrays, tree, {**values, **others}
 
 
 def _is_numeric(leaf: Any) -> bool:

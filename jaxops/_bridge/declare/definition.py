@@ -49,7 +49,7 @@ class Definition(PrivateState):
         self._host = Host(options.thread_safe, options.executor, options.max_saved)
         self.has_been_differentiated = False
         self.is_slow_to_search = False
-        """Then only a call in a program is searched again. Any other runs, and so meets a tracer."""
+        """If so, only a staged call is searched for tracers. Any other runs, and so meets them."""
         self._cell: Callable[[Hashable], list[Any]] = functools.lru_cache(512)(lambda key: [])
 
     def __repr__(self) -> str:

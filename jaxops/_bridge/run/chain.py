@@ -3,6 +3,7 @@
 from typing import Any
 
 from jaxops._bridge.plan import Plan, Shape
+from jaxops._bridge.run.agreement import sample
 from jaxops._bridge.run.context import Context
 from jaxops._bridge.run.user_code import Step, as_array, evaluator, user_code
 from jaxops._bridge.statics import Statics
@@ -19,7 +20,9 @@ def rule_after_forward(plan: Plan, batch: Shape) -> Step:
     def both(statics: Statics, ctx: Any, *buffers: Any) -> None:
         ctx, arrays = ctx or Context(), list(map(as_array, buffers))
         inputs = arrays[: len(plan.layout.inputs)]
-        known = {"input": inputs, "output": forward(statics, ctx, inputs) if needs_forward else []}
+        outputs = forward(statics, ctx, inputs) if needs_forward else []
+        samples = [sample(y, len(batch)) for y in outputs]
+        known = {"input": inputs, "output": outputs, "sample": samples}
         operands = [known[x.slot.role][x.slot.position] for x in rule.operands]
         step(statics, ctx, *operands, *arrays[first_result : first_result + len(rule.results)])
 

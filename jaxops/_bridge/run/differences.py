@@ -236,4 +236,12 @@ class _Search:
         )
         self._settle(error <= _ACCEPTED * steepest, best)
         self._settle(error * self._largest <= _ACCEPTED / 2 * change, best)
-        self._settle(change <= max(1e-6, 100 * line.eps) * scale, best)
+        is_tiny = self._open & (change <= max(1e-6, 100 * line.eps) * scale)
+        if is_tiny.any():
+            self._settle(is_tiny & ~self._has_trend(), best)
+
+    def _has_trend(self) -> np.ndarray:
+        """Whether changes that look like noise add up, over long steps, to a straight line."""
+        steps = [side * self._largest * _RATIO**rung for rung in (3, 4) for side in (1, -1)]
+        slopes = np.array([change / step for step, change in map(self._line.at, steps)])
+        return np.ptp(slopes, axis=0) < 0.2 * abs(slopes).min(axis=0)

@@ -68,7 +68,8 @@ class _Choice:
 
 def _best(ranked: Sequence[tuple[int | None, Derivative]]) -> list[Derivative]:
     """The way for a mode and, if it has no next order, the first way that has."""
-    ways = [way for _, way in sorted((r for r in ranked if r[0] is not None), key=lambda r: r[0])]
+    ranks = {way: rank for rank, way in ranked if rank is not None}
+    ways = sorted(ranks, key=ranks.__getitem__)
     return list(dict.fromkeys(ways[:1] + [way for way in ways if way.is_smooth][:1]))
 
 
@@ -136,7 +137,8 @@ def _missing(op: "Definition", what: str, rule: str) -> MissingRuleError:
 def _refuse_second_derivative(op: "Definition", plan: Plan, *_: Arrays) -> NoReturn:
     remedy = op.remedy or (
         f"Write backward in JAX, with `@{op.name}.def_backward(traced=True)`; it may call other "
-        "custom ops. Or use `def_implicit`, or `def_jacobian` and a rule for the op that it returns."
+        "custom ops. Or use `def_implicit`, or `def_jacobian` and a rule for the op that it "
+        "returns."
     )
     raise MissingRuleError(
         f"custom op '{op.name}' has no second derivative: its {plan.rule.kind} rule runs on the "
@@ -179,8 +181,9 @@ def _jvp(
     statics.freeze()
     results = bind(plan=choice.saving)
     values = choice.needed(operands, results)
-    for slot in choice.bookkeeping:
-        values[slot] = results[choice.saving.result_index(slot)]
+    for result, value in zip(choice.saving.results, results, strict=True):
+        if result.slot in choice.bookkeeping:
+            values[result.slot] = value
     if values:
         values[TAG] = choice.site.new_tag(is_staged=isinstance(results[0], jax.core.Tracer))
     at = _Linearization(choice, values, statics)

@@ -78,7 +78,7 @@ class InJax(Derivative):
         """`fn`, which returns a list, over the site's batch axes."""
         arrays, tree = jax.tree.flatten(trees)
         results = _mapped(
-            lambda *xs: fn(*tree.unflatten(xs)), len(self.site.forward.looped), *arrays
+            lambda *xs: fn(*jax.tree.unflatten(tree, xs)), len(self.site.forward.looped), *arrays
         )
         return vary_alike(results, like=arrays)
 
@@ -108,7 +108,7 @@ def _select(condition: Any, chosen: Values, otherwise: Values) -> Values:
 
 @jax.custom_batching.custom_vmap
 def _genuine_element(is_genuine: jax.Array, residuals: Any) -> tuple[jax.Array, Any]:
-    """Its arguments or, under a `vmap` that would run both sides of a `cond`, a genuine element's."""
+    """Its arguments or, under `vmap`, which runs both sides of a `cond`, a genuine element's."""
     return is_genuine, residuals
 
 
@@ -120,9 +120,8 @@ def _(size: int, batched: Any, is_genuine: jax.Array, residuals: Any) -> Any:
     def first(x: jax.Array, is_batched: bool) -> jax.Array:
         if not is_batched:
             return x
-        is_first = jnp.arange(size) == jnp.argmax(
-            is_genuine
-        )  # A mesh can split this, not a gather.
+        # A masked sum, since a mesh cannot split a gather.
+        is_first = jnp.arange(size) == jnp.argmax(is_genuine)
         return jnp.sum(x, 0, x.dtype, where=jnp.expand_dims(is_first, range(1, x.ndim)))
 
     results = _genuine_element(is_genuine.any(), jax.tree.map(first, residuals, batched[1]))

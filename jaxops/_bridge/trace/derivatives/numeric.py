@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -48,6 +49,7 @@ class Numeric(InJax):
     def prepare(self, values: Values, statics: Statics) -> Values:
         site, rank = self.site, len(self.site.forward.looped)
         count = sum(differences.real_count(site.layout.inputs[i]) for i in site.wanted)
+        operands: dict[Slot, Any]
         operands = {slot: jnp.expand_dims(x, rank) for slot, x in site.essential(values).items()}
         operands[differences.COLUMN] = np.arange(count, dtype=np.int32).reshape(*[1] * rank, count)
         columns = site.call(self._plan, operands, statics)
