@@ -146,3 +146,10 @@ def test_mistakes(custom_op):
     assert_fails(jax.jacfwd(op), np.ones(3, np.float32), match=message, raises=ValueError)
     with pytest.raises(TypeError, match="implicit rule names `output`"):
         op.def_implicit(lambda root, output: root)
+
+
+def test_a_residual_written_in_numpy_names_the_op():
+    op = jaxops.custom_op(np.sqrt)
+    op.def_implicit(lambda root, x: np.square(root) - x)
+    with pytest.raises(TypeError, match=r"op 'sqrt', implicit pass.*write it with jax.numpy"):
+        jax.grad(op)(4.0)

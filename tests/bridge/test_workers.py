@@ -8,7 +8,8 @@ import runpy
 import subprocess
 import sys
 import threading
-from concurrent.futures import ProcessPoolExecutor
+import time
+from concurrent.futures import CancelledError, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
 import cloudpickle
@@ -17,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
-from support import assert_close, assert_fails, derivatives, normal
+from support import assert_close, assert_fails, derivatives, normal, within
 
 import jaxops
 
@@ -164,6 +165,24 @@ class TestProcessPool(Checks):
     def test_a_dead_worker_is_an_error(self, executor, tmp_path):
         op = dying_once(executor, tmp_path / "died")
         assert_fails(op, np.arange(40), match="A worker died", raises=BrokenProcessPool)
+
+
+def test_a_shutdown_in_the_middle_of_a_batch_is_an_error(tmp_path):
+    def slow(x):
+        (tmp_path / "started").touch()
+        time.sleep(0.2)
+        return x
+
+    def shut_down():
+        while not (tmp_path / "started").exists():
+            time.sleep(0.01)
+        executor.shutdown(cancel_futures=True)
+
+    with process_pool() as executor:
+        op = jaxops.custom_op(slow, signature="()->()", executor=executor)
+        threading.Thread(target=shut_down, daemon=True).start()
+        with pytest.raises(CancelledError, match="executor cancelled the work"):
+            within(100, lambda: op(np.ones(60)))
 
 
 class TestDask(Checks):

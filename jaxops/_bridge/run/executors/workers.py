@@ -143,6 +143,9 @@ class _Dispatch:
                 "This executor cannot be used again: declare the op with a new one."
             )
             raise
+        except concurrent.futures.CancelledError as error:
+            error.add_note("The executor cancelled the work, as it may when it is shut down.")
+            raise
         finally:
             for future in self._running:
                 future.cancel()
@@ -154,10 +157,11 @@ class _Dispatch:
         self._running[self._pool.submit(_run_chunk, *arguments)] = chunk, bool(enclosed)
 
     def _collect(self) -> None:
-        ready, _ = concurrent.futures.wait(self._running, 0.2, concurrent.futures.FIRST_COMPLETED)
+        concurrent.futures.wait(self._running, 0.2, concurrent.futures.FIRST_COMPLETED)
         has_progressed = False
-        for future in ready:
-            (chunk, _carried), reply = self._running.pop(future), future.result()
+        # `wait` never reports a future that `shutdown(cancel_futures=True)` has cancelled.
+        for future in [future for future in self._running if future.done()]:
+            (chunk, _), reply = self._running.pop(future), future.result()
             _workers[self._pool].add(reply.worker)
             if reply.lacks:
                 self._lacking[reply.worker] = reply.lacks

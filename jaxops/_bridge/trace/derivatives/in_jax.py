@@ -133,7 +133,15 @@ def run_traced(plan: Plan, values: Values, statics: Statics) -> Sequence[Any]:
     writer = Writer(plan, ())
     call = writer.call(plan.rule.fn, [f"x{i}" for i in passed(plan)])
     rule = writer.function([], f"return {call}")
-    return reader(plan)(rule(statics, None, *(values[x.slot] for x in plan.operands)))
+    try:
+        result = rule(statics, None, *(values[x.slot] for x in plan.operands))
+    except jax.errors.JAXTypeError as error:
+        error.add_note(
+            f"Raised in {plan.where}. JAX traces this rule: write it with jax.numpy, and make "
+            "any host code that it needs a custom op."
+        )
+        raise
+    return reader(plan)(result)
 
 
 def _mapped(fn: Callable[..., Any], rank: int, *arrays: jax.Array) -> Any:
