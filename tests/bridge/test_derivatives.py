@@ -5,6 +5,8 @@ import pytest
 import scipy.special
 from support import SECOND_ORDERS, assert_close, assert_fails, assert_same_function, normal
 
+import jaxops
+
 
 @pytest.mark.parametrize("vectorized", [False, True])
 def test_a_tangent_rule_gives_forward_mode(vectorized, custom_op, run):
@@ -165,3 +167,24 @@ def test_a_tangent_rule_wins_forward_mode_and_a_traced_one_gives_the_next_order(
     assert used
     for outer, inner in SECOND_ORDERS:
         assert_close(run(outer(inner(op)))(1.0), -np.sin(1))
+
+
+@pytest.mark.parametrize("nan_on", [(), ArithmeticError])
+@pytest.mark.parametrize("rule", ["jacobian", "implicit", "solve", "numeric", "traced"])
+def test_python_numbers_as_inputs_and_seeds(rule, nan_on):
+    op = jaxops.custom_op(lambda x, n: np.sqrt(x * n), host_dtype=float, nan_on=nan_on)
+    if rule == "jacobian":
+        op.def_jacobian(lambda n, output: (n / 2 / output, None))
+    if rule in ("implicit", "solve"):
+        op.def_implicit(lambda root, x, n: root * root - x.reshape(()) * n.astype(x.dtype))
+    if rule == "solve":
+        op.def_solve(lambda rhs, output: rhs / 2 / output)
+    if rule == "numeric":
+        op.def_numeric_gradient()
+    if rule == "traced":
+        op.def_backward(
+            lambda grad, x: (grad.reshape(()) / x.reshape(()) ** 0.5, None), traced=True
+        )
+    assert_close(jax.jvp(lambda x: op(x, 4), [4.0], [3.0])[1], 1.5)
+    assert_close(jax.vjp(lambda x: op(x, 4), 4.0)[1](3.0)[0], 1.5)
+    assert_close(jax.linearize(lambda x: op(x, 4), 4.0)[1](3.0), 1.5)

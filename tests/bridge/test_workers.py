@@ -180,9 +180,10 @@ def test_a_shutdown_in_the_middle_of_a_batch_is_an_error(tmp_path):
 
     with process_pool() as executor:
         op = jaxops.custom_op(slow, signature="()->()", executor=executor)
-        threading.Thread(target=shut_down, daemon=True).start()
+        (thread := threading.Thread(target=shut_down, daemon=True)).start()
         with pytest.raises(CancelledError, match="executor cancelled the work"):
             within(100, lambda: op(np.ones(60)))
+        thread.join()
 
 
 class TestDask(Checks):

@@ -76,11 +76,20 @@ class InJax(Derivative):
 
     def mapped(self, fn: Callable[..., Any], *trees: Any) -> Any:
         """`fn`, which returns a list, over the site's batch axes."""
-        arrays, tree = jax.tree.flatten(trees)
+        leaves, tree = jax.tree.flatten(trees)
+        arrays = list(map(_as_array, leaves))
         results = _mapped(
             lambda *xs: fn(*jax.tree.unflatten(tree, xs)), len(self.site.forward.looped), *arrays
         )
         return vary_alike(results, like=arrays)
+
+
+def _as_array(x: Any) -> Any:
+    """Outside jit, a Python number that was given to `jvp` or `vjp` is still one."""
+    if not isinstance(x, int | float | complex):
+        return x
+    # Through NumPy, since inside a trace `jnp.asarray` may return a number as it is.
+    return jnp.asarray(np.asarray(x, jax.typeof(x).dtype))
 
 
 def _with_failures(
