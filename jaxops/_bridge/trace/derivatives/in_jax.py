@@ -76,11 +76,20 @@ class InJax(Derivative):
 
     def mapped(self, fn: Callable[..., Any], *trees: Any) -> Any:
         """`fn`, which returns a list, over the site's batch axes."""
-        arrays, tree = jax.tree.flatten(trees)
+        leaves, tree = jax.tree.flatten(trees)
+        arrays = list(map(_as_array, leaves))
         results = _mapped(
-            lambda *xs: fn(*tree.unflatten(xs)), len(self.site.forward.looped), *arrays
+            lambda *xs: fn(*jax.tree.unflatten(tree, xs)), len(self.site.forward.looped), *arrays
         )
         return vary_alike(results, like=arrays)
+
+
+def _as_array(x: Any) -> Any:
+    """Outside jit, a Python number that was given to `jvp` or `vjp` is still one."""
+    if not isinstance(x, int | float | complex):
+        return x
+    # Through NumPy, since inside a trace `jnp.asarray` may return a number as it is.
+    return jnp.asarray(np.asarray(x, jax.typeof(x).dtype))
 
 
 def _with_failures(
@@ -108,7 +117,7 @@ def _select(condition: Any, chosen: Values, otherwise: Values) -> Values:
 
 @jax.custom_batching.custom_vmap
 def _genuine_element(is_genuine: jax.Array, residuals: Any) -> tuple[jax.Array, Any]:
-    """Its arguments or, under a `vmap` that would run both sides of a `cond`, a genuine element's."""
+    """Its arguments or, under `vmap`, which runs both sides of a `cond`, a genuine element's."""
     return is_genuine, residuals
 
 
@@ -120,9 +129,8 @@ def _(size: int, batched: Any, is_genuine: jax.Array, residuals: Any) -> Any:
     def first(x: jax.Array, is_batched: bool) -> jax.Array:
         if not is_batched:
             return x
-        is_first = jnp.arange(size) == jnp.argmax(
-            is_genuine
-        )  # A mesh can split this, not a gather.
+        # A masked sum, since a mesh cannot split a gather.
+        is_first = jnp.arange(size) == jnp.argmax(is_genuine)
         return jnp.sum(x, 0, x.dtype, where=jnp.expand_dims(is_first, range(1, x.ndim)))
 
     results = _genuine_element(is_genuine.any(), jax.tree.map(first, residuals, batched[1]))
@@ -134,7 +142,15 @@ def run_traced(plan: Plan, values: Values, statics: Statics) -> Sequence[Any]:
     writer = Writer(plan, ())
     call = writer.call(plan.rule.fn, [f"x{i}" for i in passed(plan)])
     rule = writer.function([], f"return {call}")
-    return reader(plan)(rule(statics, None, *(values[x.slot] for x in plan.operands)))
+    try:
+        result = rule(statics, None, *(values[x.slot] for x in plan.operands))
+    except jax.errors.JAXTypeError as error:
+        error.add_note(
+            f"Raised in {plan.where}. JAX traces this rule: write it with jax.numpy, and make "
+            "any host code that it needs a custom op."
+        )
+        raise
+    return reader(plan)(result)
 
 
 def _mapped(fn: Callable[..., Any], rank: int, *arrays: jax.Array) -> Any:
