@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxops._extension import adapter_op
 from jaxops.torch._batching import batch_of
 from jaxops.torch._derivatives import Pullback, Pushforward
+from jaxops.torch._failures import CodeError
 from jaxops.torch._kernel import Kernel
 from jaxops.torch._passes import Passes
 
@@ -82,7 +83,9 @@ class Call:
 
 
 def _declare(kernel: Kernel, rank: int, options: Mapping[str, Any]) -> Callable[..., Arrays]:
-    passes = Passes(kernel, rank, options.get("thread_safe", False))
+    passes = Passes(kernel, rank, options.get("thread_safe", False), options.get("nan_on"))
+    if options.get("nan_on"):
+        options = {**options, "nan_on": CodeError}
     forward = functools.partial(passes.forward)
     forward.__name__ = kernel.code.target.name  # type: ignore[attr-defined]
     infer = functools.partial(_result_types, kernel, rank)

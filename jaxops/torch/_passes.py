@@ -16,6 +16,7 @@ from jaxops.torch import _ambient as ambient
 from jaxops.torch._autograd import is_connected, pull
 from jaxops.torch._batching import Shape, Totals, batch_of, element, expanded, indices
 from jaxops.torch._derivatives import Pushforward
+from jaxops.torch._failures import marking
 from jaxops.torch._kernel import Kernel
 from jaxops.torch._target import Tensors
 from jaxops.torch._tensors import to_array, to_tensor
@@ -49,8 +50,8 @@ class Passes:
             front, and along those it wants a gradient for each element, even of a shared input.
     """
 
-    def __init__(self, kernel: Kernel, rank: int, thread_safe: bool) -> None:
-        self._kernel, self._rank = kernel, rank
+    def __init__(self, kernel: Kernel, rank: int, thread_safe: bool, nan_on: Any = None) -> None:
+        self._kernel, self._rank, self._nan_on = kernel, rank, nan_on
         self._overlaps = thread_safe and not kernel.code.findings.draws
         self._looped: set[Any] = set()
         """The calls that PyTorch could not batch."""
@@ -58,14 +59,14 @@ class Passes:
 
     def forward(self, *arrays: np.ndarray, ctx: Any, needs_grad: Any) -> list[np.ndarray]:
         recorded = _positions(needs_grad)
-        with self._turn(), self._attention(), ambient.default_modes(grad=bool(recorded)):
+        with self._scope(), self._attention(), ambient.default_modes(grad=bool(recorded)):
             ctx.graph, outputs = self._run(self._tensors(arrays), recorded)
             return list(map(to_array, outputs))
 
     def backward(self, grad: Any, ctx: Any, needs_grad: Any) -> tuple[np.ndarray | None, ...]:
         graph, wanted = ctx.graph, _positions(needs_grad)
         cotangents = [to_tensor(grad[i]) for i in self._kernel.smooth]
-        with self._turn(), self._attention(), ambient.default_modes(grad=True):
+        with self._scope(), self._attention(), ambient.default_modes(grad=True):
             gradients = map(to_array, self._pull(graph, wanted, cotangents))
             return tuple(replaced([None] * len(needs_grad), wanted, list(gradients)))
 
@@ -74,13 +75,19 @@ class Passes:
         if wanted not in self._pushforwards:
             self._pushforwards[wanted] = Passes(Pushforward(self._kernel, wanted), 0, False)
         tensors = self._tensors([*arrays, *[tangents[i] for i in wanted]])
-        with ambient.lock, ambient.no_flash_attention, ambient.default_modes(grad=False):
+        with (
+            self._scope(),
+            ambient.lock,
+            ambient.no_flash_attention,
+            ambient.default_modes(grad=False),
+        ):
             _, moved = self._pushforwards[wanted]._run(tensors, [])
         nothing = [None] * len(self._kernel.results)
         return replaced(nothing, self._kernel.smooth, list(map(to_array, moved)))
 
-    def _turn(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if self._overlaps else ambient.lock
+    def _scope(self) -> contextlib.AbstractContextManager[Any]:
+        turn = contextlib.nullcontext() if self._overlaps else ambient.lock
+        return marking(self._nan_on, turn) if self._nan_on else turn
 
     def _attention(self) -> contextlib.AbstractContextManager[Any]:
         is_derivative = self._kernel is not self._kernel.code

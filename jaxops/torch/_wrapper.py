@@ -166,7 +166,15 @@ class Wrapper:
             dtypes[i] = dtype
         seen = [jax.ShapeDtypeStruct(s.shape, d) for s, d in zip(structs, dtypes, strict=True)]
         values = functools.partial(self._values, arguments, operands)
-        trial = try_out(self._target, arguments, seen, values)
+        nan_on = self._options.get("nan_on") or ()
+        try:
+            trial = try_out(self._target, arguments, seen, values)
+        except nan_on as error:
+            error.add_note(
+                "`nan_on` needs the result's shapes, and the trial run that finds them failed. "
+                "Pass `example_inputs` on which the code succeeds, or declare them with `infer`."
+            )
+            raise
         results = [s.update(dtype=narrowed.get(s.dtype, s.dtype)) for s in trial.results]
         return trial._replace(results=results)
 
