@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from jaxops.torch import _ambient as ambient
 from jaxops.torch._target import Tensors
@@ -96,3 +97,33 @@ def refusing_requires_grad() -> OnFunction:
             raise UnbatchableError("the code reads `requires_grad`")
 
     return OnFunction(observe)
+
+
+def is_stack_of_matrices(tensor: torch.Tensor, rank: int) -> bool:
+    return tensor.ndim == rank + 2 and tensor.shape[:rank].numel() > 1
+
+
+class RowMajorGradients(TorchFunctionMode):
+    """Computes a linear layer with a batch of weights as `(W @ x.T).T`.
+
+    From `x @ W.T`, each weight's gradient comes out transposed in memory, and copying that to JAX
+    strides through all of it. This transposes the activations instead, where they are the smaller.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.nn.functional.linear or kwargs or not _has_fewer_rows(*args):
+            return func(*args, **kwargs or {})
+        x, weight, bias = (*args, None)[:3]
+        y = (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous()
+        y = y.reshape(*x.shape[:-1], len(weight))
+        return y if bias is None else y + bias
+
+
+def _has_fewer_rows(x: torch.Tensor, weight: torch.Tensor, *_: Any) -> bool:
+    return (
+        torch._C._functorch.is_batchedtensor(weight)
+        and weight.ndim == 2
+        and x.layout is torch.strided
+        and 0 < x.numel() < weight.shape[1] ** 2
+        and not torch.is_autocast_enabled("cpu")  # It would not cast the bias.
+    )

@@ -18,10 +18,12 @@ from jaxops.torch import _random
 from jaxops.torch._arguments import Arguments
 from jaxops.torch._autograd import is_connected
 from jaxops.torch._batching import (
+    RowMajorGradients,
     Shape,
     UnbatchableError,
     element,
     expanded,
+    is_stack_of_matrices,
     refusing_requires_grad,
     vmapped,
 )
@@ -35,6 +37,9 @@ _BACKWARD_STREAM = 0x9E3779B9  # So that a backward pass does not draw forward's
 # vmap loops over fused attention, and the backward pass of that loop is quadratic in the batch.
 # Plain attention is quadratic in the keys instead: up to this many, it is as small as other layers.
 _SHORT_ATTENTION = 256
+# With no backward pass, that loop is the cheaper from this many keys: plain attention makes three
+# extra passes over its scores, and copies its operands.
+_TINY_ATTENTION = 64
 
 
 class ResultChangedError(ValueError):
@@ -154,7 +159,8 @@ class Code(Kernel):
         raise ValueError(
             "PyTorch's autograd connects the result to none of the inputs, as after `.detach()`, "
             "`.numpy()` or `no_grad`, so it has no derivative. Keep the computation in PyTorch; "
-            "or if the result is meant to be constant, apply jax.lax.stop_gradient to it."
+            "or if the result is meant to be constant, apply jax.lax.stop_gradient to it. "
+            "Where only one branch is constant, have it return `0 * x.sum() + constant`."
         )
 
     def _run(self, tensors: Tensors, batch: Shape = ()) -> Tensors:
@@ -185,11 +191,15 @@ class Code(Kernel):
                 inputs[self.has_seed + i] = expanded(inputs[self.has_seed + i], batch)
         # Under vmap no branch depends on a value, so one watched run speaks for all like it.
         kind = tuple((x.requires_grad, x.shape[:rank].numel() == 1) for x in inputs)
+        sources = [x for x in inputs if x.requires_grad]
+        most_keys = max(_SHORT_ATTENTION, math.prod(batch)) if sources else _TINY_ATTENTION - 1
         with contextlib.ExitStack() as stack:
-            if kind not in self._vmapped_kinds and any(x.requires_grad for x in inputs):
+            if sources and kind not in self._vmapped_kinds:
                 stack.enter_context(refusing_requires_grad())
-            if 0 < self.findings.attention_length <= max(_SHORT_ATTENTION, math.prod(batch)):
+            if 0 < self.findings.attention_length <= most_keys:
                 stack.enter_context(ambient.no_flash_attention)
+            if any(is_stack_of_matrices(x, rank) for x in inputs[self._weights] if x.requires_grad):
+                stack.enter_context(RowMajorGradients())
             outputs = vmapped(self._run, inputs, rank)
         if has_own_seeds and _random.fingerprint() != before:
             raise UnbatchableError("each element draws from a key of its own")

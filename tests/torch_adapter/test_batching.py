@@ -223,3 +223,41 @@ def test_short_attention_is_batched_and_long_attention_stays_fused(length, is_fu
     assert_same_function(op, lambda x: jax.nn.softmax(x @ x.mT / 2) @ x, x)
     assert seen == [is_fused]
     assert torch.backends.cuda.flash_sdp_enabled()
+
+
+@pytest.mark.parametrize(("length", "is_fused"), [(8, False), (64, True)])
+def test_attention_without_a_gradient_stays_fused_unless_it_is_tiny(length, is_fused):
+    module, seen = BATCHED["attention"]().eval(), []
+    module.register_forward_pre_hook(
+        lambda *_: seen.append(torch.backends.cuda.flash_sdp_enabled())
+    )
+    apply, params, _ = jaxops_torch.from_torch_module(module)
+    x, mask = normal(3, length, 4), normal(3, length) > 0.5
+
+    def fn(params, x, mask):
+        return apply(params, x, src_key_padding_mask=mask)
+
+    expected = looped(fn)(params, x, mask)
+    seen.clear()
+    assert_close(mapped(fn)(params, x, mask), expected)
+    assert seen == [is_fused]
+
+
+@pytest.mark.parametrize("shape", [(6,), (2, 6), (2, 2, 6)], ids=str)
+def test_per_example_gradients_of_a_linear_layer_need_no_transposing(shape, monkeypatch):
+    module = nn.Sequential(nn.Linear(6, 5), nn.Tanh(), nn.Linear(5, 3, bias=False))
+    apply, params, _ = jaxops_torch.from_torch_module(module)
+    x, results, to_array = normal(4, *shape), [], jaxops_torch._passes.to_array
+    monkeypatch.setattr(
+        jaxops_torch._passes, "to_array", lambda t: results.append(t) or to_array(t)
+    )
+
+    def reference(p, x):
+        bias = jnp.broadcast_to(p["0.bias"], (*shape[:-1], 5))
+        return jnp.tanh(x @ p["0.weight"].T + bias) @ p["2.weight"].T
+
+    def each(fn):
+        return mapped(functools.partial(value_and_grads, fn))(params, x)
+
+    assert_close(each(apply), each(reference))
+    assert [t.is_contiguous() for t in results if t.shape in [(4, 5, 6), (4, 3, 5)]] == [True] * 2

@@ -276,3 +276,13 @@ def test_attention_has_forward_mode_and_a_second_order():
         return jax.jvp(fn, [x], [x]), value_and_grads(lambda x: value_and_grads(fn, x)[1], x)
 
     assert_close(derivatives(op), derivatives(lambda x: jax.nn.softmax(x @ x.mT / 2) @ x))
+
+
+def test_a_constant_branch_is_told_how_to_stay_connected(from_torch):
+    def slopes(constant):
+        op = from_torch(lambda x: x * x if x > 0 else constant(x))
+        return jax.vmap(jax.grad(op))(np.float32([2, -1]))
+
+    with pytest.raises(Exception, match="only one branch is constant"):
+        slopes(lambda x: torch.ones(())).block_until_ready()
+    assert_close(slopes(lambda x: 0 * x.sum() + 1), np.float32([4, 0]))
