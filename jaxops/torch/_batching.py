@@ -113,10 +113,13 @@ class RowMajorGradients(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not torch.nn.functional.linear or kwargs or not _has_fewer_rows(*args):
             return func(*args, **kwargs or {})
-        x, weight, bias = (*args, None)[:3]
-        y = (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous()
-        y = y.reshape(*x.shape[:-1], len(weight))
-        return y if bias is None else y + bias
+        return _linear(*args)
+
+
+def _linear(x: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> torch.Tensor:
+    y = (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous()
+    y = y.reshape(*x.shape[:-1], len(weight))
+    return y if bias is None else y + bias
 
 
 def _has_fewer_rows(x: torch.Tensor, weight: torch.Tensor, *_: Any) -> bool:

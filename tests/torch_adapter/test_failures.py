@@ -1,5 +1,8 @@
 """`nan_on` covers what the PyTorch code raises, and no refusal of the adapter's."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -55,3 +58,11 @@ def test_a_failed_trial_run_names_the_remedy():
     op = jaxops_torch.from_torch(at_least_one, nan_on=ValueError, example_inputs=(2.0,))
     assert np.isnan(op(-1.0))
     np.testing.assert_array_equal(jax.jit(jax.vmap(op))(X), [8, np.nan, 18])
+
+
+def test_an_element_may_fail_in_a_worker_process():
+    pytest.importorskip("cloudpickle")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        op = jaxops_torch.from_torch(torch.linalg.cholesky, nan_on=RuntimeError, executor=pool)
+        gradient = jax.grad(lambda x: jnp.nansum(jax.vmap(op)(x.reshape(3, 1, 1))))(X)
+        assert_close(gradient, np.float32([1 / 4, 0, 1 / 6]))
