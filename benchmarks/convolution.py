@@ -201,7 +201,9 @@ def _step(fn: Callable[..., Any]) -> Callable[..., Any]:
     """A step of gradient descent."""
 
     def step(target: Any, x: Any, *kernels: Any) -> Any:
-        loss, gradients = jax.value_and_grad(lambda ws: jnp.mean((fn(x, *ws) - target) ** 2))(kernels)
+        loss, gradients = jax.value_and_grad(lambda ws: jnp.mean((fn(x, *ws) - target) ** 2))(
+            kernels
+        )
         return loss, jax.tree.map(lambda w, g: w - 0.01 * g, kernels, gradients)
 
     return step
@@ -243,14 +245,18 @@ def _in_torch(work: Work, way: str, dtype: str) -> Contender:
     return Contender(step)
 
 
-def _race(work: Work, way: str, dtype: str = "float32", first: bool = False) -> dict[str, Contender]:
+def _race(
+    work: Work, way: str, dtype: str = "float32", first: bool = False
+) -> dict[str, Contender]:
     fn = functools.partial(work.fn, InJax(first))
     shape = (work.x[0], work.x[-1], *work.x[1:-1]) if first else work.x
     kernels = [ways.normal(w, dtype) / math.sqrt(math.prod(w[-4:-1])) for w in work.kernels]
     args = [ways.normal(shape, dtype), *kernels]
     target = ways.normal(jax.eval_shape(fn, *args).shape, dtype)
     versions = {OURS: jaxops.accelerate(fn), "JAX": fn}
-    contenders = {k: ways.compiled(WAYS[way](version), target, *args) for k, version in versions.items()}
+    contenders = {
+        k: ways.compiled(WAYS[way](version), target, *args) for k, version in versions.items()
+    }
     if ways.can_race("torch") and "example" not in way:
         contenders["PyTorch"] = _in_torch(work, way, dtype)
     return contenders

@@ -28,7 +28,9 @@ def loss(kernels, images, labels):
     stem, *blocks, head = kernels
     x = jax.nn.relu6(convolve(images, stem))
     for expand, depthwise, project in zip(blocks[::3], blocks[1::3], blocks[2::3], strict=True):
-        x = x + convolve(jax.nn.relu6(convolve(jax.nn.relu6(convolve(x, expand)), depthwise)), project)
+        x = x + convolve(
+            jax.nn.relu6(convolve(jax.nn.relu6(convolve(x, expand)), depthwise)), project
+        )
     return optax.softmax_cross_entropy_with_integer_labels(x.mean((1, 2)) @ head, labels).mean()
 
 

@@ -61,7 +61,9 @@ def padding(mode, widths=((0, 0), (1, 2), (2, 1))):
 def convolving(name, *options, kernel, **keywords):
     ours, theirs = (getattr(library, name) for library in (jaxops, lax))
     keywords["dimension_numbers"] = ("NWC", "WIO", "NWC")
-    return Row(*(lambda x, w, f=f: f(x, w, *options, **keywords) for f in (ours, theirs)), (kernel,))
+    return Row(
+        *(lambda x, w, f=f: f(x, w, *options, **keywords) for f in (ours, theirs)), (kernel,)
+    )
 
 
 def max_of_pairs(x):
@@ -108,7 +110,9 @@ TABLE = {name: Row(getattr(jaxops, name), getattr(jax.nn, name)) for name in IN_
         (...,),
     ),
     "conv_general_dilated": convolving("conv_general_dilated", [1], "SAME", kernel=(2, 6, 3)),
-    "depthwise": convolving("conv_general_dilated", [2], "SAME", kernel=(3, 1, 6), feature_group_count=6),
+    "depthwise": convolving(
+        "conv_general_dilated", [2], "SAME", kernel=(3, 1, 6), feature_group_count=6
+    ),
     "conv_transpose": convolving("conv_transpose", [2], "SAME", kernel=(6, 6, 2)),
     "max_pool": Row(lambda x: jaxops.max_pool(x, [2]), max_of_pairs),
     "avg_pool": Row(lambda x: jaxops.avg_pool(x, [2]), lambda x: (x[:, :-1] + x[:, 1:]) / 2),

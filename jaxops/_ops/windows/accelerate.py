@@ -77,7 +77,9 @@ def _replace(equation: Any) -> Any:
     primitive, params = equation.primitive, equation.params
     if primitive is primitives.conv_general_dilated_p:
         ours = convolution.from_equation(equation)
-        return equation.replace(primitive=convolution.convolution_p, params=ours) if ours else equation
+        return (
+            equation.replace(primitive=convolution.convolution_p, params=ours) if ours else equation
+        )
     if primitive not in _POOLING:
         return jaxprs.with_inner_programs(equation, _rewrite, _run)
     window = _window(equation)
@@ -85,7 +87,9 @@ def _replace(equation: Any) -> Any:
         return equation
     primitive, params = _POOLING[primitive]
     # Where there are two operands, JAX has the pooled array second.
-    return equation.replace(primitive=primitive, params={"window": window, **params}, invars=equation.invars[::-1])
+    return equation.replace(
+        primitive=primitive, params={"window": window, **params}, invars=equation.invars[::-1]
+    )
 
 
 def _window(equation: Any) -> Window | None:

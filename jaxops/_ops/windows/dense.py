@@ -3,12 +3,18 @@
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxops._ops.windows import slices
 from jaxops._ops.windows.slices import Padding, Sizes
+
+# The library of JAX 0.10 is slow with few input channels, and for the kernel's gradient.
+_HAS_SLOW_LIBRARY = jax.__version_info__ < (0, 11)
+_FEW_CHANNELS = 4
+_MOST_ELEMENTS = 1 << 19
+"""Of a matrix of windows, so that it stays in the cache."""
 
 
 def _each_group(fn: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
@@ -19,60 +25,90 @@ def _each_group(fn: Callable[[Array, Array], Array], a: Array, b: Array) -> Arra
 
 
 def _library(x: Array, w: Array, strides: Sizes, padding: Padding, dilation: Sizes) -> Array:
-    """In a loop, XLA would fold transposes into the convolution, and then have no library for it."""
-    if x.ndim == 3:
-        return _library(x[:, None], w[None], (1, *strides), ((0, 0), *padding), (1, *dilation))[
-            :, 0
-        ]
-    if x.ndim == 5:
-        return _depth_as_channels(x, w, strides, padding, dilation)
+    """In a loop, XLA would fold transposes into a convolution, and then have no library for it."""
     if min(map(min, padding)) < 0:
-        x, padding = slices.padded(x, ((0, 0), *padding)), ((0, 0), (0, 0))
-    x, w = lax.optimization_barrier((x, w))
-    y = lax.conv_general_dilated(x, w, strides, padding, None, dilation, ("NHWC", "HWIO", "NHWC"))
-    return lax.optimization_barrier(y)
+        x, padding = slices.padded(x, ((0, 0), *padding)), ((0, 0),) * len(padding)
+    space = "HW"[: len(padding)]
+    layout = f"N{space}C", f"{space}IO", f"N{space}C"
+    # The extra axis lets a transpose before the barrier be one copy, not two.
+    x, w = lax.optimization_barrier((x[None], w[None]))
+    return lax.conv_general_dilated(x[0], w[0], strides, padding, None, dilation, layout)
 
 
-def _depth_as_channels(
-    x: Array, w: Array, strides: Sizes, padding: Padding, dilation: Sizes
+def _as_channels(
+    x: Array, window: Sizes, strides: Sizes, padding: Padding, dilation: Sizes
 ) -> Array:
-    x, window = slices.padded(x, ((0, 0), padding[0])), (1, len(w))
-    steps = (1, strides[0]), (1, dilation[0])
-    places = slices.counts(x.shape, window, *steps)
-    planes = jnp.concatenate([values for _, values in slices.taps(x, window, *steps, places)], -1)
-    w = jnp.moveaxis(w, 0, 2).reshape(*w.shape[1:3], -1, w.shape[-1])
-    y = _library(planes.reshape(-1, *planes.shape[2:]), w, strides[1:], padding[1:], dilation[1:])
-    return y.reshape(*places, *y.shape[1:])
+    """The taps of a window on the first spatial axes, side by side as channels (im2col)."""
+    x = slices.padded(x, ((0, 0), *padding))
+    steps = (1, *window), (1, *strides), (1, *dilation)
+    taps = slices.taps(x, *steps, slices.counts(x.shape, *steps))
+    return jnp.concatenate([values for _, values in taps], -1)
+
+
+def _correlate(x: Array, w: Array, strides: Sizes, padding: Padding, dilation: Sizes) -> Array:
+    window, ins = w.shape[:-2], w.shape[-2]
+    if math.prod(window) == 1:
+        x = _as_channels(x, window, strides, padding, dilation)
+        return (x.reshape(-1, ins) @ w.reshape(ins, -1)).reshape(*x.shape[:-1], -1)
+    is_narrow = _HAS_SLOW_LIBRARY and ins <= _FEW_CHANNELS and 1 < len(w) <= slices.MOST_TAPS
+    if len(window) < 3 and not (is_narrow and len(window) == 2):
+        return _library(x, w, strides, padding, dilation)
+    # The first axis's taps join the channels, and its places join the batch.
+    x = _as_channels(x, window[:1], strides[:1], padding[:1], dilation[:1])
+    w = jnp.moveaxis(w, 0, -3).reshape(*window[1:], -1, w.shape[-1])
+    y = _library(x.reshape(-1, *x.shape[2:]), w, strides[1:], padding[1:], dilation[1:])
+    return y.reshape(*x.shape[:2], *y.shape[1:])
 
 
 def correlate(x: Array, w: Array, strides: Sizes, padding: Padding, dilation: Sizes) -> Array:
-    def one_group(x: Array, w: Array) -> Array:
-        if math.prod(w.shape[:-2]) > 1:
-            return _library(x, w, strides, padding, dilation)
-        x = slices.padded(x, ((0, 0), *padding))
-        x = lax.slice(x, [0] * x.ndim, x.shape, (1, *strides, 1))
-        return (x.reshape(-1, x.shape[-1]) @ w.reshape(w.shape[-2:])).reshape(*x.shape[:-1], -1)
-
-    return _each_group(one_group, x, w)
+    return _each_group(lambda x, w: _correlate(x, w, strides, padding, dilation), x, w)
 
 
-def kernel_gradient(x: Array, y: Array, window: Sizes, strides: Sizes, dilation: Sizes) -> Array:
-    """`x` has its padding."""
-    places = y.shape[1:-2]
+def _kernel_gradient(
+    x: Array, y: Array, window: Sizes, strides: Sizes, padding: Padding, dilation: Sizes
+) -> Array:
+    ins, outs, taps = x.shape[-1], y.shape[-1], math.prod(window)
 
-    def one_group(x: Array, y: Array) -> Array:
-        y = y.reshape(-1, y.shape[-1])
-        sizes = [(n - 1) * stride + 1 for n, stride in zip(places, strides, strict=True)]
+    def by_products(x: Array, y: Array) -> Array:
+        columns = _as_channels(x, window, strides, padding, dilation).reshape(-1, taps * ins)
+        # The library wants its left operand by rows, so the narrower one is transposed.
+        if taps * ins <= outs:
+            return (columns.T @ y.reshape(-1, outs)).T
+        return lax.optimization_barrier(y.reshape(-1, outs).T) @ columns
 
-        def one_tap(start: Array) -> Array:
-            part = lax.dynamic_slice(x, list(start), (len(x), *sizes, x.shape[-1]))
-            part = lax.slice(part, [0] * x.ndim, part.shape, (1, *strides, 1))
-            return part.reshape(-1, x.shape[-1]).T @ y
+    if taps == 1:
+        return by_products(x, y).T.reshape(*window, ins, outs)
+    if len(window) == 3:
+        x = _as_channels(x, window[:1], strides[:1], padding[:1], dilation[:1])
+        x, y = (a.reshape(-1, *a.shape[2:]) for a in (x, y))
+        w = _kernel_gradient(x, y, window[1:], strides[1:], padding[1:], dilation[1:])
+        return jnp.moveaxis(w.reshape(*window[1:], window[0], ins, outs), 2, 0)
+    fits = min(len(x), _MOST_ELEMENTS // (taps * ins * math.prod(y.shape[1:-1])))
+    if (
+        _HAS_SLOW_LIBRARY
+        and fits
+        and len(window) == 2
+        and taps <= 9
+        and ins <= min(max(16, outs // 2), 64)
+    ):
+        size = max(n for n in range(1, fits + 1) if len(x) % n == 0)
+        parts = [a.reshape(-1, size, *a.shape[1:]) for a in (x, y)]
+        zeros = jnp.zeros((outs, taps * ins), x.dtype)
+        total, _ = lax.scan(lambda total, part: (total + by_products(*part), None), zeros, parts)
+        return total.T.reshape(*window, ins, outs)
+    # A convolution with the batch for its input channels.
+    axes = zip(x.shape[1:], y.shape[1:], window, strides, padding, dilation, strict=False)
+    padding = tuple(
+        (low, (places - 1) * stride + (width - 1) * gap + 1 - size - low)
+        for size, places, width, stride, (low, _), gap in axes
+    )
+    w = _library(x.swapaxes(0, -1), jnp.moveaxis(y, 0, -2), dilation, padding, strides)
+    return jnp.moveaxis(w, 0, -2)
 
-        starts = np.array(
-            [(0, *np.multiply(tap, dilation), 0) for tap in np.ndindex(window)], np.int32
-        )
-        products = one_tap(starts[0]) if len(starts) == 1 else lax.map(one_tap, starts)
-        return products.reshape(*window, x.shape[-1], y.shape[-1])
 
-    return _each_group(one_group, x, y)
+def kernel_gradient(
+    x: Array, y: Array, window: Sizes, strides: Sizes, padding: Padding, dilation: Sizes
+) -> Array:
+    return _each_group(
+        lambda x, y: _kernel_gradient(x, y, window, strides, padding, dilation), x, y
+    )

@@ -12,8 +12,10 @@ from jax import Array, lax
 from jaxops._ops.windows import slices
 from jaxops._ops.windows.slices import Padding, Sizes
 
-_MOST_TERMS = 50
-"""In one loop. A larger window is taken a row at a time, so that the program stays short."""
+# The kernel's gradient is summed in several copies, which stay in the cache.
+_MOST_COPIES = 32
+_MOST_ELEMENTS = 1 << 17
+_UNROLL = 8
 
 
 def suits(ins: int, groups: int, outs: int) -> bool:
@@ -34,7 +36,7 @@ def correlate(x: Array, w: Array, strides: Sizes, padding: Padding, dilation: Si
         return functools.reduce(jnp.add, terms)
 
     def in_rows(x: Array, w: Array) -> Array:
-        if math.prod(w.shape[:-2]) <= _MOST_TERMS or max(w.shape[:-3]) == 1:
+        if math.prod(w.shape[:-2]) <= slices.MOST_TAPS or max(w.shape[:-3]) == 1:
             return add_terms(x, w)
         axis = next(axis for axis, width in enumerate(w.shape) if width > 1)
         size = (places[axis] - 1) * strides[axis] + 1
@@ -51,7 +53,7 @@ def correlate(x: Array, w: Array, strides: Sizes, padding: Padding, dilation: Si
 
 
 def can_spread(w: Array, spacing: Sizes) -> bool:
-    return math.prod(slices.overlaps(w.shape[:-3], spacing)) * w.shape[-3] <= _MOST_TERMS
+    return math.prod(slices.overlaps(w.shape[:-3], spacing)) * w.shape[-3] <= slices.MOST_TAPS
 
 
 def spread(x: Array, w: Array, spacing: Sizes, starts: Sizes, shape: Sizes) -> Array:
@@ -76,31 +78,46 @@ def spread(x: Array, w: Array, spacing: Sizes, starts: Sizes, shape: Sizes) -> A
     return slices.apart(add_terms, x.swapaxes(-1, -2), w).swapaxes(-1, -2)
 
 
-def kernel_gradient(x: Array, y: Array, window: Sizes, strides: Sizes, dilation: Sizes) -> Array:
-    """`x` has its padding."""
-    x, y = x.swapaxes(-1, -2)[..., None, :], y.swapaxes(-1, -2)[..., None, :, :]
-    places = y.shape[1:-3]
+def kernel_gradient(
+    x: Array, y: Array, window: Sizes, strides: Sizes, padding: Padding, dilation: Sizes
+) -> Array:
+    """A loop over the places, which gathers all of a window's taps at once."""
+    x = slices.padded(x, ((0, 0), *padding))
+    shape = (*window, x.shape[-1], y.shape[-1], y.shape[-2])
+    space = x.shape[:-2]
+    corners = _flat_indices(y.shape[:-2], (1, *strides), space)
+    offsets = _flat_indices((1, *window), (1, *dilation), space)
+    x, y = (a.swapaxes(-1, -2).reshape(math.prod(a.shape[:-2]), -1) for a in (x, y))
+    # XLA fuses a loop of one step badly, so there are two if there can be.
+    unroll = min(_UNROLL, len(y))
+    most = max(1, min(_MOST_COPIES, _MOST_ELEMENTS // math.prod(shape), len(y) // (2 * unroll)))
+    copies = max(range(most // 2 + 1, most + 1), key=lambda n: (len(y) % (n * unroll) == 0, n))
+    steps, rest = divmod(len(y), copies * unroll)
 
-    def reduce_taps(window: Sizes, x: Array, y: Array) -> Array:
-        if math.prod(window) > _MOST_TERMS:
-            axis = next(axis for axis, width in enumerate(window) if width > 1)
-            size = x.shape[1 + axis] - (window[axis] - 1) * dilation[axis]
-            row = (*window[:axis], 1, *window[axis + 1 :])
+    def products(start: Any, count: int) -> Array:
+        at = lax.dynamic_slice_in_dim(corners, start, count)[:, None] + offsets
+        values = x.at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        weights = lax.dynamic_slice_in_dim(y, start, count)
+        ins, outs, groups = shape[-3:]
+        if ins == outs == 1:
+            return values * weights[:, None]
+        return values.reshape(count, -1, ins, 1, groups) * weights.reshape(-1, 1, 1, outs, groups)
 
-            def one_row(i: Array) -> Array:
-                return reduce_taps(
-                    row, lax.dynamic_slice_in_dim(x, i * dilation[axis], size, 1 + axis), y
-                )
+    def add_step(step: Array, total: Array) -> Array:
+        terms = [products((step * unroll + i) * copies, copies) for i in range(unroll)]
+        return total + functools.reduce(jnp.add, terms)
 
-            return lax.map(one_row, np.arange(window[axis], dtype=np.int32)).reshape(
-                *window, x.shape[-3], *y.shape[-2:]
-            )
-        taps = slices.taps(x, (1, *window), (1, *strides), (1, *dilation), (len(x), *places))
-        products = tuple(values * y for _, values in taps)
-        zeros = (np.zeros((), x.dtype),) * len(products)
-        sums = lax.reduce(
-            products, zeros, lambda a, b: jax.tree.map(lax.add, a, b), range(1 + len(places))
-        )
-        return jnp.stack(sums).reshape(*window, *sums[0].shape)
+    zeros = jnp.zeros(jax.eval_shape(lambda: products(0, copies)).shape, x.dtype)
+    total = lax.fori_loop(0, steps, add_step, zeros).sum(0)
+    if rest:
+        total += products(len(y) - rest, rest).sum(0)
+    return total.reshape(shape).swapaxes(-1, -2)
 
-    return slices.apart(functools.partial(reduce_taps, window), x, y).swapaxes(-1, -2)
+
+def _flat_indices(counts: Sizes, steps: Sizes, shape: Sizes) -> Array:
+    """The row-major indices, in an array of `shape`, of a grid that starts at its corner."""
+    terms = [
+        lax.broadcasted_iota(np.int32, counts, axis) * (step * math.prod(shape[axis + 1 :]))
+        for axis, step in enumerate(steps)
+    ]
+    return functools.reduce(jnp.add, terms).ravel()

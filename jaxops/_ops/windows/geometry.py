@@ -84,11 +84,12 @@ def output(g: Geometry, x: Array, w: Array) -> Array:
     places = g.output[1:-2]
     if max(g.input_dilation) > 1:
         return _transposed(g, x, w)
-    if math.prod(g.window) > max(math.prod(places), 49):
-        # As in the kernel gradient of another convolution, with the batch for its input channels.
-        x = slices.padded(x, ((0, 0), *g.padding)).swapaxes(0, -1)
-        y = jnp.moveaxis(w, -3, 0)
-        return jnp.moveaxis(_kernel_gradient(x, y, places, g.dilation, g.strides), -3, 0)
+    is_wide = math.prod(g.window) > max(math.prod(places), slices.MOST_TAPS)
+    if is_wide and depthwise.suits(len(x), *g.kernel[-2:]):
+        # This is the kernel's gradient of a convolution with the batch for its input channels.
+        x, y = x.swapaxes(0, -1), jnp.moveaxis(w, -3, 0)
+        w = depthwise.kernel_gradient(x, y, places, g.dilation, g.padding, g.strides)
+        return jnp.moveaxis(w, -3, 0)
     return _form(g).correlate(x, w, g.strides, g.padding, g.dilation)
 
 
@@ -99,14 +100,7 @@ def input_gradient(g: Geometry, w: Array, y: Array) -> Array:
 def kernel_gradient(g: Geometry, x: Array, y: Array) -> Array:
     if max(g.input_dilation) > 1:
         return _adjoint(kernel_gradient(g.adjoint(), y, x))
-    return _kernel_gradient(
-        slices.padded(x, ((0, 0), *g.padding)), y, g.window, g.strides, g.dilation
-    )
-
-
-def _kernel_gradient(x: Array, y: Array, window: Sizes, strides: Sizes, dilation: Sizes) -> Array:
-    form = depthwise if depthwise.suits(x.shape[-1], *y.shape[-2:]) else dense
-    return form.kernel_gradient(x, y, window, strides, dilation)
+    return _form(g).kernel_gradient(x, y, g.window, g.strides, g.padding, g.dilation)
 
 
 def _transposed(g: Geometry, x: Array, w: Array) -> Array:

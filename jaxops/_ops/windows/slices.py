@@ -16,6 +16,9 @@ from jaxops._core.jax_internals import not_inlined
 Sizes = tuple[int, ...]
 Padding = tuple[tuple[int, int], ...]
 
+MOST_TAPS = 50
+"""In one loop. A larger window is taken a row at a time, so that the program stays short."""
+
 
 def apart(fn: Callable[..., Any], *arrays: Any) -> Any:
     """`fn(*arrays)`, which XLA does not fuse with its surroundings.
