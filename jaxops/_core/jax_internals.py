@@ -21,7 +21,7 @@ _BUFFER_TARGET = "xla_buffer_python_cpu_callback"
 _PARTIAL_EVAL = "jax.interpreters.partial_eval"
 
 QUEUES_CALLBACKS = jax.__version_info__ < (0, 12)
-"""Whether a program with a callback can wait in a CPU device's queue while its caller goes on."""
+"""Whether a program with a callback can wait in a CPU's queue while its caller goes on."""
 
 
 def _find(module: str, name: str) -> Any:
@@ -37,6 +37,7 @@ _find_top_trace = _find("jax.extend.core", "find_top_trace")
 _make_cpu_client = _find("jaxlib.xla_client", "make_cpu_client")
 _emit_python_callback = _find("jax.interpreters.mlir", "emit_python_callback")
 _eval_context = _find("jax.core", "eval_context")
+_wrap_init = _find("jax.extend.linear_util", "wrap_init")
 
 _NO_TRACE = None
 if _find_top_trace and _eval_context:
@@ -235,3 +236,20 @@ _python_callback_p = core.Primitive("jaxops_python_callback")
 _python_callback_p.multiple_results = True
 _python_callback_p.def_abstract_eval(lambda *operands, like, **_: like)
 mlir.register_lowering(_python_callback_p, _lower_python_callback, cacheable=False)
+
+
+def with_rewritten_rule(
+    name: str, value: Any, rewrite: Callable[[Any], Any], run: Callable[[Callable[[], Any]], Any]
+) -> Any:
+    """An equation's parameter. If it is a custom derivative's rule, its work is rewritten."""
+    is_rule = name in ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd") and hasattr(value, "call_wrapped")
+    if not (is_rule and _wrap_init):
+        return value
+
+    def rule(*args: Any) -> Any:
+        if name == "bwd":
+            return run(lambda: value.call_wrapped(*args))
+        jaxpr, *rest = value.call_wrapped(*args)
+        return rewrite(jaxpr), *rest
+
+    return _wrap_init(rule, debug_info=value.debug_info)

@@ -1,7 +1,11 @@
-from typing import Any
+"""Replacing equations in a jaxpr, and in the programs nested in it."""
+
 from collections.abc import Callable
+from typing import Any
+
 from jax.extend import core
-from jax.extend import linear_util
+
+from jaxops._core.jax_internals import with_rewritten_rule
 
 
 def with_equations(jaxpr: Any, replace: Callable[[Any], Any]) -> Any:
@@ -29,18 +33,7 @@ def with_inner_programs(
         if type(value) is tuple:
             items = tuple(visit(name, item) for item in value)
             return value if all(a is b for a, b in zip(items, value, strict=True)) else items
-        if name not in ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd") or not hasattr(
-            value, "call_wrapped"
-        ):
-            return value
-
-        def rule(*args: Any) -> Any:
-            if name == "bwd":
-                return run(lambda: value.call_wrapped(*args))
-            jaxpr, *rest = value.call_wrapped(*args)
-            return rewrite(jaxpr), *rest
-
-        return linear_util.wrap_init(rule, debug_info=value.debug_info)
+        return with_rewritten_rule(name, value, rewrite, run)
 
     params = {name: visit(name, value) for name, value in equation.params.items()}
     is_same = all(params[name] is value for name, value in equation.params.items())

@@ -42,7 +42,7 @@ def lower_by_platform(
 
 
 def run_compiled(primitive: core.Primitive) -> Formula:
-    """The rule for a call outside jit that compiles it, so that it too gets the platform's formula."""
+    """The rule for a call outside jit. It compiles the call, to get the platform's formula."""
 
     @jax.jit(static_argnums=0)
     def program(params: Any, *operands: Any) -> Any:

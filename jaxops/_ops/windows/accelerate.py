@@ -28,7 +28,7 @@ _POOLING: dict[Any, tuple[Any, dict[str, Any]]] = {
 }
 
 _rewritten: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-"""`None` for a jaxpr with nothing to replace. JAX finds a compiled program by its jaxpr's identity."""
+"""`None` where nothing is replaced. JAX finds a compiled program by its jaxpr's identity."""
 
 
 def accelerate(fn: F) -> F:

@@ -1,4 +1,4 @@
-"""Convolutions with few or large groups, in the one form that XLA's CPU backend has a library for."""
+"""Convolutions with few or large groups, in the form that XLA has a CPU library for."""
 
 import math
 from collections.abc import Callable

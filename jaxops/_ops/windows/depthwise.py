@@ -57,7 +57,7 @@ def can_spread(w: Array, spacing: Sizes) -> bool:
 
 
 def spread(x: Array, w: Array, spacing: Sizes, starts: Sizes, shape: Sizes) -> Array:
-    """`correlate`, for inputs that are `spacing` apart. The result begins `starts` into the full one."""
+    """`correlate`, for inputs `spacing` apart. The result begins `starts` into the full one."""
     window, steps = w.shape[:-3], slices.overlaps(w.shape[:-3], spacing)
     w = lax.rev(w.swapaxes(-1, -2), range(len(window)))
     w = slices.padded(

@@ -1,4 +1,4 @@
-"""Carrying Flax NNX's updates out of a traced function. A module may not change in another trace."""
+"""Carrying Flax NNX's updates out of a trace. A module may change only in its own trace."""
 
 import contextlib
 import sys
@@ -69,7 +69,8 @@ def _explained() -> Iterator[None]:
         yield
     except sys.modules["flax.errors"].TraceContextError as error:
         error.add_note(
-            "jaxops.accelerate keeps the updates of modules that are arguments of its function, but "
-            "not of one that it closes over. Write accelerate(lambda model, x: model(x))(model, x)."
+            "jaxops.accelerate keeps the updates of modules that are arguments of its function, "
+            "but not of one that it closes over. "
+            "Write accelerate(lambda model, x: model(x))(model, x)."
         )
         raise

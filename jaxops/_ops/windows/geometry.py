@@ -1,8 +1,8 @@
 """Reducing each side of any convolution to a few plain forms.
 
 An input is `(batch, *space, group, in)`, a kernel `(*window, in, group, out)`, and an output
-`(batch, *space, group, out)`. Nothing is ever multiplied by a zero that stands for a missing weight,
-so an infinity stays in its own group and windows.
+`(batch, *space, group, out)`. Nothing is ever multiplied by a zero that stands for a missing
+weight, so an infinity stays in its own group and windows.
 """
 
 import itertools
@@ -34,7 +34,7 @@ class Geometry(NamedTuple):
         return self.kernel[:-3]
 
     def adjoint(self) -> "Geometry":
-        """The convolution from the output to the input, whose kernel is `_adjoint` of this one's."""
+        """The convolution from output to input, whose kernel is `_adjoint` of this one's."""
         padding = []
         for axis, (low, _) in enumerate(self.padding):
             reach = (self.window[axis] - 1) * self.dilation[axis]

@@ -108,7 +108,8 @@ def _window(op: str, shape: Any, window_shape: Any, strides: Any, padding: Any) 
         padding = lax.padtype_to_pads(shape[-len(sizes) - 1 : -1], sizes, strides, padding)
     elif np.shape(padding) != (len(sizes), 2):
         raise ValueError(
-            f"{op}: `padding` is {padding!r}. Pass 'VALID', 'SAME', or {len(sizes)} (low, high) pairs."
+            f"{op}: `padding` is {padding!r}. "
+            f"Pass 'VALID', 'SAME', or {len(sizes)} (low, high) pairs."
         )
     batch, pairs = len(shape) - len(sizes) - 1, [tuple(map(operator.index, p)) for p in padding]
     return Window(
