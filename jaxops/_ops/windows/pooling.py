@@ -160,6 +160,8 @@ def _register(primitive: core.Primitive, portable: Any, tuned: Any, result_type:
         return arrays.convert(tuned(*map(arrays.widen, operands), **params), operands[-1].dtype)
 
     def choose(x: Any, *_: Any, on_one_device: bool, window: Window, **params: Any) -> Any:
+        if primitive is max_p and cpu.fuses(window):
+            return portable
         x = params.get("source") or x
         return (
             widened if on_one_device and cpu.suits(x, _pooled_type(x, window), window) else portable

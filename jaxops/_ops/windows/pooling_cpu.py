@@ -4,6 +4,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -44,6 +45,11 @@ class Window(NamedTuple):
 def suits(x: Any, y: Any, window: Window) -> bool:
     is_known = all(type(size) is int and size > 0 for size in (*x.shape, *y.shape))
     return is_known and x.size > _SMALL and max(window.sizes) <= _MOST_TAPS
+
+
+def fuses(window: Window) -> bool:
+    """Whether XLA's own maximum is better: it joins the convolution before it."""
+    return jax.__version_info__ >= (0, 12) and window.sizes == window.strides
 
 
 def _taps(x: Array, window: Window, fill: float) -> list[Array]:
