@@ -19,13 +19,14 @@ def keeping_updates(run: Run, fn: Callable[..., Any], args: Any, kwargs: Any) ->
     if nnx is None:
         return run(lambda: fn(*args, **kwargs))
     if isinstance(fn, types.MethodType):
-        fn, args = fn.__func__, (fn.__self__, *args)
+        args, fn = (fn.__self__, *args), fn.__func__
 
     def is_node(value: Any) -> bool:
         return isinstance(value, nnx.Pytree | nnx.Variable)
 
     def nodes_of(tree: Any) -> tuple[list[Any], Callable[[Any], Any]]:
         """A tree's NNX objects, and a function that puts others in their places."""
+        structure: Any
         leaves, structure = jax.tree.flatten(tree, is_leaf=is_node)
         places = [i for i, leaf in enumerate(leaves) if is_node(leaf)]
         return [leaves[i] for i in places], lambda new: structure.unflatten(

@@ -111,10 +111,11 @@ def _window(op: str, shape: Any, window_shape: Any, strides: Any, padding: Any) 
             f"{op}: `padding` is {padding!r}. "
             f"Pass 'VALID', 'SAME', or {len(sizes)} (low, high) pairs."
         )
-    batch, pairs = len(shape) - len(sizes) - 1, [tuple(map(operator.index, p)) for p in padding]
+    batch = len(shape) - len(sizes) - 1
+    pairs = [(operator.index(low), operator.index(high)) for low, high in padding]
     return Window(
         (*[1] * batch, *sizes, 1), (*[1] * batch, *strides, 1), (*[(0, 0)] * batch, *pairs, (0, 0))
-    )  # type: ignore[arg-type]
+    )
 
 
 # XLA's own forms. They also give the results' types.

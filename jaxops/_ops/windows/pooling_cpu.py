@@ -29,7 +29,7 @@ class Window(NamedTuple):
         entries = list(zip(*self, strict=True))
         while len(entries) > 1 and entries[-1] == (1, 1, (0, 0)):
             entries.pop()
-        return Window(*zip(*entries, strict=True))  # type: ignore[arg-type]
+        return Window(*zip(*entries, strict=True))
 
     def parted(self) -> "tuple[Window, Window] | None":
         """For a large one, windows to apply in turn: all but its first axis, and then that."""
@@ -39,7 +39,7 @@ class Window(NamedTuple):
         entries, idle = list(zip(*self, strict=True)), (1, 1, (0, 0))
         inner = [idle if axis == first else entry for axis, entry in enumerate(entries)]
         outer = [entry if axis == first else idle for axis, entry in enumerate(entries)]
-        return Window(*zip(*inner, strict=True)), Window(*zip(*outer, strict=True))  # type: ignore[arg-type]
+        return Window(*zip(*inner, strict=True)), Window(*zip(*outer, strict=True))
 
 
 def suits(x: Any, y: Any, window: Window) -> bool:

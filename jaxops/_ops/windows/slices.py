@@ -110,7 +110,8 @@ def _taps_at(step: Sizes, window: Sizes, strides: Sizes, ndim: int) -> tuple[Any
     """The tap for each place within a stride, and whether the window has it: `None` if always."""
     shape = [*itertools.chain.from_iterable((1, stride) for stride in strides)]
     shape += [1] * (ndim - len(shape))
-    tap, exists = np.int32(0), None
+    tap: Any = np.int32(0)
+    exists = None
     for axis, (back, width, stride) in enumerate(zip(step, window, strides, strict=True)):
         index = back * stride + lax.broadcasted_iota(np.int32, shape, 2 * axis + 1)
         tap = tap + index * math.prod(window[axis + 1 :])
