@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
+from jax import P, lax
 from support import assert_close, assert_same_function, derivatives, normal, value_and_grads
 
 import jaxops
@@ -93,6 +93,20 @@ def same(groups=1, strides=(1, 1)):
 )
 def test_large_and_small_windows(x, w, strides):
     compare(same(x[-1] // w[2], strides), normal(*x), normal(*w))
+
+
+@pytest.mark.parametrize("w", [(3, 3, 8, 8), (3, 3, 1, 8), (9, 9, 1, 8)])
+def test_the_forms_with_loops_in_a_shard_map(w, make_mesh):
+    ours, theirs = same(8 // w[2])
+    args = normal(8, 12, 12, 8), normal(*w)
+
+    def step(fn):
+        return jax.jit(jax.grad(lambda x, w: (fn(x, w) ** 2).sum(), (0, 1)))
+
+    expected, specs = step(theirs)(*args), (P("i"), P())
+    make_mesh("Explicit")
+    ours = jax.shard_map(ours, in_specs=specs, out_specs=P("i"))
+    assert_alike(step(ours)(*jax.device_put(args, specs)), expected)
 
 
 @pytest.mark.parametrize("groups", [1, 8])

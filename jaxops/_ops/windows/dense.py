@@ -93,7 +93,7 @@ def _kernel_gradient(
     ):
         size = max(n for n in range(1, fits + 1) if len(x) % n == 0)
         parts = [a.reshape(-1, size, *a.shape[1:]) for a in (x, y)]
-        zeros = jnp.zeros((outs, taps * ins), x.dtype)
+        zeros = slices.zeros((outs, taps * ins), x)
         total, _ = lax.scan(lambda total, part: (total + by_products(*part), None), zeros, parts)
         return total.T.reshape(*window, ins, outs)
     # A convolution with the batch for its input channels.

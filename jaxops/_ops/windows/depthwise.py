@@ -45,9 +45,7 @@ def correlate(x: Array, w: Array, strides: Sizes, padding: Padding, dilation: Si
             part = lax.dynamic_slice_in_dim(x, row * dilation[axis], size, axis)
             return total + in_rows(part, lax.dynamic_slice_in_dim(w, row, 1, axis))
 
-        return lax.fori_loop(
-            0, w.shape[axis], add_row, jnp.zeros((*places, *w.shape[-2:]), x.dtype)
-        )
+        return lax.fori_loop(0, w.shape[axis], add_row, slices.zeros((*places, *w.shape[-2:]), x))
 
     return slices.apart(in_rows, x, w[None]).swapaxes(-1, -2)
 
@@ -107,7 +105,7 @@ def kernel_gradient(
         terms = [products((step * unroll + i) * copies, copies) for i in range(unroll)]
         return total + functools.reduce(jnp.add, terms)
 
-    zeros = jnp.zeros(jax.eval_shape(lambda: products(0, copies)).shape, x.dtype)
+    zeros = slices.zeros(jax.eval_shape(lambda: products(0, copies)).shape, x)
     total = lax.fori_loop(0, steps, add_step, zeros).sum(0)
     if rest:
         total += products(len(y) - rest, rest).sum(0)

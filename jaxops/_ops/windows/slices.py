@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxops._core.jax_internals import not_inlined
+from jaxops._core.primitive import vary_alike
 
 Sizes = tuple[int, ...]
 Padding = tuple[tuple[int, int], ...]
@@ -26,6 +27,11 @@ def apart(fn: Callable[..., Any], *arrays: Any) -> Any:
     Otherwise whatever makes an operand would be computed again for each tap of the window.
     """
     return not_inlined(jax.jit(lambda *arrays: fn(*arrays))(*arrays))
+
+
+def zeros(shape: Sizes, like: Array) -> Array:
+    """To start a loop's sum. In a `shard_map` it must vary over the same axes as the terms."""
+    return vary_alike([jnp.zeros(shape, like.dtype), like])[0]
 
 
 def padded(x: Array, padding: Sequence[tuple[int, int]], fill: float = 0) -> Array:
