@@ -104,6 +104,32 @@ def test_any_pytrees_and_nothing_global():
     assert left_to_xla(layer, X, W)
 
 
+def test_a_constant_comes_back_as_an_array_and_no_tracer_leaks():
+    def fn(x):
+        return jnp.asarray(1.0), jnp.asarray(np.ones(3)), jnp.array([1, 2]), jnp.sin(x)
+
+    with jax.checking_leaks():
+        results = jaxops.accelerate(fn)(X)
+    assert all(isinstance(result, jax.Array) for result in results)
+    assert_close(results, fn(X))
+
+
+def test_a_weak_type_stays_weak():
+    def fn(x, w):
+        return lax.conv(jnp.full((1, 2, 5), x), jnp.full((2, 2, 3), w), (1,), "VALID")
+
+    assert jax.typeof(jaxops.accelerate(fn)(1.0, 2.0)) == jax.typeof(fn(1.0, 2.0))
+
+
+def test_a_checkpoints_policy_still_saves_convolutions():
+    def saved(fn):
+        return sorted(x.shape for x in jax.tree.leaves(jax.vjp(fn, X, W)[1]))
+
+    fn = jax.checkpoint(layer, policy=jax.checkpoint_policies.dots_saveable)
+    assert saved(jaxops.accelerate(fn)) == saved(fn) != saved(jax.checkpoint(layer))
+    assert_close(value_and_grads(jaxops.accelerate(fn), X, W), value_and_grads(fn, X, W), 1e-4)
+
+
 def test_outside_jit_nothing_compiles_twice():
     gradient = jax.grad(jaxops.accelerate(lambda x, w: (layer(x, w) + PROGRAMS["jit"](x, w)).sum()))
     gradient(X, W)

@@ -1,5 +1,6 @@
 """`accelerate`, and the convolutions that it makes of JAX's own."""
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from jax.extend.core import primitives
 from jax.typing import DTypeLike
 
 from jaxops._core import jaxprs
+from jaxops._core.linear import replaced
 from jaxops._ops import arrays
 from jaxops._ops.windows import convolution, flax_state, pooling
 from jaxops._ops.windows.pooling_cpu import Window
@@ -56,14 +58,16 @@ def _run(thunk: Callable[[], Any]) -> Any:
     def traced() -> list[Any]:
         leaves, tree = jax.tree.flatten(thunk())
         places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
-        found.extend([tree, leaves, places])
+        # No tracer may outlive its trace.
+        found.extend([tree, replaced(leaves, places, [None] * len(places)), places])
         return [leaves[i] for i in places]
 
     program = jax.make_jaxpr(traced)()
     tree, leaves, places = found
-    for place, result in zip(places, core.jaxpr_as_fun(_rewrite(program))(), strict=True):
-        leaves[place] = jnp.asarray(result) if isinstance(result, int | float | complex) else result
-    return tree.unflatten(leaves)
+    results = core.jaxpr_as_fun(_rewrite(program))()
+    # A constant comes back as a Python scalar or a NumPy array.
+    results = [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in results]
+    return tree.unflatten(replaced(leaves, places, results))
 
 
 def _rewrite(jaxpr: Any) -> Any:
@@ -81,7 +85,10 @@ def _replace(equation: Any) -> Any:
             equation.replace(primitive=convolution.convolution_p, params=ours) if ours else equation
         )
     if primitive not in _POOLING:
-        return jaxprs.with_inner_programs(equation, _rewrite, _run)
+        new = jaxprs.with_inner_programs(equation, _rewrite, _run)
+        if new is not equation and primitive is primitives.remat_p and params["policy"]:
+            return new.replace(params={**new.params, "policy": _Policy(params["policy"])})
+        return new
     window = _window(equation)
     if window is None or params.get("select_prim", lax.ge_p) is not lax.ge_p:
         return equation
@@ -90,6 +97,18 @@ def _replace(equation: Any) -> Any:
     return equation.replace(
         primitive=primitive, params={"window": window, **params}, invars=equation.invars[::-1]
     )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Policy:
+    """A checkpoint's policy, such as `dots_saveable`, which sees our convolution as JAX's."""
+
+    original: Callable[..., Any]
+
+    def __call__(self, primitive: Any, /, *avals: Any, **params: Any) -> Any:
+        if primitive is convolution.convolution_p:
+            primitive, params = primitives.conv_general_dilated_p, dict(params["of"].options)
+        return self.original(primitive, *avals, **params)
 
 
 def _window(equation: Any) -> Window | None:

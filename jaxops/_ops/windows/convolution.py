@@ -89,7 +89,9 @@ def _batch(axis: Any, operands: Any, dims: Any, *, of: Convolution, gives: int) 
 
 
 convolution_p.def_impl(run_compiled(convolution_p))
-convolution_p.def_abstract_eval(lambda a, b, *, of, gives: of.types[gives])
+convolution_p.def_abstract_eval(
+    lambda a, b, *, of, gives: of.types[gives].update(weak_type=a.weak_type and b.weak_type)
+)
 ad.defjvp(
     convolution_p,
     lambda tangent, a, b, **params: convolution_p.bind(tangent, b, **params),
