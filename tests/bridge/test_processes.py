@@ -53,6 +53,8 @@ for _ in range(3):
     "Ctrl-C in a batch": """
 from concurrent.futures import ThreadPoolExecutor
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts by ignoring it.
+
 def slow(x):
     calls.append(x)
     if len(calls) == 5:

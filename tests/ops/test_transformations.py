@@ -113,7 +113,7 @@ TABLE = {name: Row(getattr(jaxops, name), getattr(jax.nn, name)) for name in IN_
     "depthwise": convolving(
         "conv_general_dilated", [2], "SAME", kernel=(3, 1, 6), feature_group_count=6
     ),
-    "conv_transpose": convolving("conv_transpose", [2], "SAME", kernel=(6, 6, 2)),
+    "conv_transpose": convolving("conv_transpose", [2], "SAME", kernel=(5, 6, 2)),
     "max_pool": Row(lambda x: jaxops.max_pool(x, [2]), max_of_pairs),
     "avg_pool": Row(lambda x: jaxops.avg_pool(x, [2]), lambda x: (x[:, :-1] + x[:, 1:]) / 2),
     "pad_fill": Row(

@@ -132,7 +132,7 @@ def test_shapes_follow_values_only_outside_jit():
         jax.jit(op),
         np.float32([1, 2]),
         match="shapes that do not depend on values",
-        raises=ValueError,
+        raises=jaxops_torch._kernel.ResultChangedError,
     )
 
 

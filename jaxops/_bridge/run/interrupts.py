@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import inspect
 import signal
 import socket
@@ -20,6 +21,7 @@ current: list[float] = []
 has_happened = False
 
 _sockets: list[socket.socket] = []
+_main_thread_state: list[int] = []
 
 
 def check(stop: list[float]) -> None:
@@ -39,6 +41,9 @@ def listen() -> None:
     if _sockets or threading.current_thread() is not threading.main_thread():
         return
     _sockets.extend(socket.socketpair())
+    if sys.version_info < (3, 12):
+        get_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
+        _main_thread_state.append(get_state())
     reader, writer = _sockets
     atexit.register(lambda: [end.detach() for end in _sockets])  # They last as long as the process.
     writer.setblocking(False)
@@ -81,6 +86,10 @@ def _handle_signals_at_next_error() -> None:
     """
     monitoring: Any = getattr(sys, "monitoring", None)  # Python 3.12 has it.
     if monitoring is None:
+        _trace_main_thread(ctypes.pythonapi.PyErr_CheckSignals)
+        undo = threading.Timer(_GRACE_SECONDS, _trace_main_thread, [None])
+        undo.daemon = True
+        undo.start()
         return
 
     def on_error(*_: Any) -> None:
@@ -92,6 +101,12 @@ def _handle_signals_at_next_error() -> None:
         monitoring.use_tool_id(_TOOL, "jaxops")
         monitoring.register_callback(_TOOL, monitoring.events.RAISE, on_error)
         monitoring.set_events(_TOOL, monitoring.events.RAISE)
+
+
+def _trace_main_thread(function: Any) -> None:
+    """Python 3.11 can set another thread's trace function only through its C interface."""
+    for state in _main_thread_state:
+        ctypes.pythonapi._PyEval_SetTrace(ctypes.c_void_p(state), function, None)
 
 
 def _interrupt(*_: Any) -> NoReturn:
