@@ -86,8 +86,10 @@ def kernel_gradient(
     corners = _flat_indices(y.shape[:-2], (1, *strides), space)
     offsets = _flat_indices((1, *window), (1, *dilation), space)
     x, y = (a.swapaxes(-1, -2).reshape(math.prod(a.shape[:-2]), -1) for a in (x, y))
+    ins, outs, groups = shape[-3:]
+    # Wider groups have longer terms, which take longer to compile.
+    unroll = min(_UNROLL if ins == outs == 1 else _UNROLL // 2, len(y))
     # XLA fuses a loop of one step badly, so there are two if there can be.
-    unroll = min(_UNROLL, len(y))
     most = max(1, min(_MOST_COPIES, _MOST_ELEMENTS // math.prod(shape), len(y) // (2 * unroll)))
     copies = max(range(most // 2 + 1, most + 1), key=lambda n: (len(y) % (n * unroll) == 0, n))
     steps, rest = divmod(len(y), copies * unroll)
@@ -96,7 +98,6 @@ def kernel_gradient(
         at = lax.dynamic_slice_in_dim(corners, start, count)[:, None] + offsets
         values = x.at[at].get(mode="promise_in_bounds", wrap_negative_indices=False)
         weights = lax.dynamic_slice_in_dim(y, start, count)
-        ins, outs, groups = shape[-3:]
         if ins == outs == 1:
             return values * weights[:, None]
         return values.reshape(count, -1, ins, 1, groups) * weights.reshape(-1, 1, 1, outs, groups)
