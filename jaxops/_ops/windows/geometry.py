@@ -67,7 +67,9 @@ def suits(g: Geometry) -> bool:
         size + min(low, 0) + min(high, 0) <= 0
         for size, (low, high) in zip(g.input[1:], g.padding, strict=False)
     )
-    return 1 <= len(g.window) <= 3 and is_few and not has_both and not crops_all
+    # Places are counted in int32, with their padding.
+    fits = max(math.prod(g.input[:-2]), math.prod(g.output[:-2])) < 1 << 30
+    return 1 <= len(g.window) <= 3 and is_few and fits and not has_both and not crops_all
 
 
 def _is_tiled(g: Geometry, spacing: Sizes) -> bool:
