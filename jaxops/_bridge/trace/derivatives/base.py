@@ -121,10 +121,15 @@ class Derivative:
     def rules(self) -> list[Rule]:
         return [self.given] if isinstance(self.given, Rule) else []
 
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        """The call of the rule."""
+        raise NotImplementedError
+
     @property
     def needs(self) -> Sequence[Slot]:
         """The inputs and outputs that `push` and `pull` read."""
-        raise NotImplementedError
+        return read_by(self._plan)
 
     def prepare(self, values: Values, statics: Statics) -> Values | None:
         """Residuals to save in place of `needs`, made once for all the products to come.

@@ -1,14 +1,13 @@
 """`def_backward` and `def_tangent`: rules that run on the host, each for one mode."""
 
 import functools
-from collections.abc import Sequence
 
 import jax
 
 from jaxops._bridge.plan import Plan, Result, Returns, Rule, Slot
 from jaxops._bridge.statics import Statics
 from jaxops._bridge.trace import planning
-from jaxops._bridge.trace.derivatives.base import Derivative, Site, Values, read_by
+from jaxops._bridge.trace.derivatives.base import Derivative, Site, Values
 from jaxops._core.linear import Arrays
 
 
@@ -31,10 +30,6 @@ class Backward(Derivative):
     def _plan(self) -> Plan:
         return plan_backward(self.site, self.given)
 
-    @property
-    def needs(self) -> Sequence[Slot]:
-        return read_by(self._plan)
-
     def pull(self, values: Values, statics: Statics, cotangents: Arrays) -> Arrays:
         return self.site.call(self._plan, self.site.with_cotangents(values, cotangents), statics)
 
@@ -50,10 +45,6 @@ class Tangent(Derivative):
         results = planning.results(returns, layout.smooth, site.forward.looped)
         seeds = layout.in_tree, planning.seed_operands(layout.inputs, fills_batch=False)
         return planning.plan_rule(site.op, self.given, site.forward, returns, results, seeds)
-
-    @property
-    def needs(self) -> Sequence[Slot]:
-        return read_by(self._plan)
 
     def push(self, values: Values, statics: Statics, tangents: Arrays) -> Arrays:
         return self.site.call(self._plan, self.site.with_tangents(values, tangents), statics)

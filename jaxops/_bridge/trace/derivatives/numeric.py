@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from jaxops._bridge.plan import Operand, Plan, Rule, Slot, Spec
 from jaxops._bridge.run import differences
 from jaxops._bridge.statics import Statics
 from jaxops._bridge.trace import planning
-from jaxops._bridge.trace.derivatives.base import Values, read_by
+from jaxops._bridge.trace.derivatives.base import Values
 from jaxops._bridge.trace.derivatives.in_jax import InJax
 from jaxops._bridge.trace.derivatives.real_vectors import as_real_vector
 from jaxops._core.linear import Arrays
@@ -41,10 +40,6 @@ class Numeric(InJax):
             compute=differences.one_column,
             settings=(self.given,),
         )
-
-    @property
-    def needs(self) -> Sequence[Slot]:
-        return read_by(self._plan)
 
     def prepare(self, values: Values, statics: Statics) -> Values:
         site, rank = self.site, len(self.site.forward.looped)

@@ -1,12 +1,11 @@
 """`def_backward(traced=True)`: a backward rule written in JAX, which gives every order."""
 
 import functools
-from collections.abc import Sequence
 
-from jaxops._bridge.plan import Plan, Slot
+from jaxops._bridge.plan import Plan
 from jaxops._bridge.run.results import Expected
 from jaxops._bridge.statics import Statics
-from jaxops._bridge.trace.derivatives.base import Values, read_by
+from jaxops._bridge.trace.derivatives.base import Values
 from jaxops._bridge.trace.derivatives.host_rules import plan_backward
 from jaxops._bridge.trace.derivatives.in_jax import InJax, run_traced
 from jaxops._core.linear import Arrays
@@ -18,10 +17,6 @@ class Traced(InJax):
     @functools.cached_property
     def _plan(self) -> Plan:
         return plan_backward(self.site, self.given)
-
-    @property
-    def needs(self) -> Sequence[Slot]:
-        return read_by(self._plan)
 
     def pull_one(self, values: Values, statics: Statics, cotangents: Arrays) -> Arrays:
         leaves = run_traced(self._plan, {**values, **self.output_seeds(cotangents)}, statics)
