@@ -64,6 +64,13 @@ def correlate(x: Array, w: Array, strides: Sizes, padding: Padding, dilation: Si
     return _each_group(lambda x, w: _correlate(x, w, strides, padding, dilation), x, w)
 
 
+def _suits_products(window: Sizes, ins: int, outs: int) -> bool:
+    """Whether a kernel's gradient repays the copy of its input for each tap, as measured."""
+    is_small = len(window) == 2 and math.prod(window) <= 3 * 3
+    is_narrow = ins <= 16 or ins <= min(outs // 2, 64)
+    return _HAS_SLOW_LIBRARY and is_small and is_narrow
+
+
 def _kernel_gradient(
     x: Array, y: Array, window: Sizes, strides: Sizes, padding: Padding, dilation: Sizes
 ) -> Array:
@@ -84,13 +91,7 @@ def _kernel_gradient(
         w = _kernel_gradient(x, y, window[1:], strides[1:], padding[1:], dilation[1:])
         return jnp.moveaxis(w.reshape(*window[1:], window[0], ins, outs), 2, 0)
     fits = min(len(x), _MOST_ELEMENTS // (taps * ins * math.prod(y.shape[1:-1])))
-    if (
-        _HAS_SLOW_LIBRARY
-        and fits
-        and len(window) == 2
-        and taps <= 9
-        and ins <= min(max(16, outs // 2), 64)
-    ):
+    if fits and _suits_products(window, ins, outs):
         size = max(n for n in range(1, fits + 1) if len(x) % n == 0)
         parts = [a.reshape(-1, size, *a.shape[1:]) for a in (x, y)]
         zeros = slices.zeros((outs, taps * ins), x)

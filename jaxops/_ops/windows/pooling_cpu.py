@@ -13,7 +13,7 @@ from jaxops._ops.windows import slices
 from jaxops._ops.windows.slices import Padding, Sizes
 
 _SMALL = 1 << 10
-_MOST_TAPS = 27
+_LARGEST_WINDOW = 27
 """Each tap lengthens the program, so a larger window is pooled along one axis at a time."""
 
 
@@ -33,7 +33,7 @@ class Window(NamedTuple):
 
     def parted(self) -> "tuple[Window, Window] | None":
         """For a large one, windows to apply in turn: all but its first axis, and then that."""
-        if math.prod(self.sizes) <= _MOST_TAPS:
+        if math.prod(self.sizes) <= _LARGEST_WINDOW:
             return None
         first = next(axis for axis, size in enumerate(self.sizes) if size > 1)
         entries, idle = list(zip(*self, strict=True)), (1, 1, (0, 0))
@@ -44,7 +44,7 @@ class Window(NamedTuple):
 
 def suits(x: Any, y: Any, window: Window) -> bool:
     is_known = all(type(size) is int and size > 0 for size in (*x.shape, *y.shape))
-    return is_known and x.size > _SMALL and max(window.sizes) <= _MOST_TAPS
+    return is_known and x.size > _SMALL and max(window.sizes) <= _LARGEST_WINDOW
 
 
 def fuses(window: Window) -> bool:
