@@ -5,6 +5,7 @@ import os
 import chex
 import jax
 import pytest
+from support import devices
 
 import jaxops
 
@@ -59,12 +60,12 @@ def run(request):
 
 @pytest.fixture
 def make_mesh():
-    """Makes a mesh of four CPU devices, which every machine has, and sets it for the test."""
+    """Makes a mesh of four devices, and sets it for the test."""
     with contextlib.ExitStack() as stack:
 
         def make(kind, shape=(4,), names=("i",)):
             types = (getattr(jax.sharding.AxisType, kind),) * len(names)
-            mesh = jax.make_mesh(shape, names, types, devices=jax.devices("cpu"))
+            mesh = jax.make_mesh(shape, names, types, devices=devices(4))
             stack.enter_context(jax.set_mesh(mesh))
             return mesh
 

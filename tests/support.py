@@ -1,7 +1,10 @@
 """Small tools that many test files share."""
 
 import contextlib
+import os
 import re
+import subprocess
+import sys
 import threading
 
 import jax
@@ -23,6 +26,11 @@ def normal(*shape, dtype=np.float32, seed=0):
     if np.dtype(dtype).kind == "c":
         values = values + 1j * rng.standard_normal(shape)
     return np.asarray(values).astype(dtype)
+
+
+def devices(count):
+    """That many of the default platform's devices, or else of the CPU's, which has four."""
+    return (jax.devices() if jax.device_count() >= count else jax.devices("cpu"))[:count]
 
 
 def assert_close(actual, expected, tol=1e-5):
@@ -63,6 +71,13 @@ def assert_fails(fn, *args, match, raises):
         assert isinstance(caught.value, jax.errors.JaxRuntimeError | ValueError), caught.value
         names = "|".join(kind.__name__ for kind in np.atleast_1d(raises))
         assert re.search(rf"(?s)pass failed.*\b({names})\b", str(caught.value)), caught.value
+
+
+def run_script(source, **environment):
+    """Runs Python source in a new process, which must end by itself with status 0."""
+    command, environment = [sys.executable, "-c", source], os.environ | environment
+    done = subprocess.run(command, env=environment, timeout=120, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
 
 
 def within(seconds, fn):

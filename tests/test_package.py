@@ -4,10 +4,10 @@ import ast
 import importlib
 import inspect
 import pathlib
-import subprocess
 import sys
 
 import pytest
+from support import run_script
 
 import jaxops
 import jaxops.testing
@@ -28,8 +28,7 @@ assert loaded - sys.stdlib_module_names <= {"jax", "jaxlib", "jaxops", "numpy"},
 
 
 def test_import_needs_only_jax_and_changes_nothing():
-    done = subprocess.run([sys.executable, "-c", IMPORT], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run_script(IMPORT)
 
 
 def test_nothing_imports_private_jax():

@@ -6,7 +6,7 @@ Each is looked up, not imported. Where one is missing, its user takes a slower, 
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -137,8 +137,11 @@ def is_live(tracer: Any) -> bool:
 
 
 @functools.cache
-def private_cpu_device(depth: int) -> Any:
-    """A device whose programs run at once, whatever JAX's own devices have queued, or `None`."""
+def private_cpu_device(purpose: Hashable) -> Any:
+    """A device whose programs run at once, whatever other devices have queued, or `None`.
+
+    Each purpose has its own. It is there even where `JAX_PLATFORMS` leaves out the CPU.
+    """
     try:
         return _make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
     except TypeError:

@@ -1,8 +1,6 @@
 """The contract that every backend keeps, in code that NumPy and Numba can both run."""
 
 import functools
-import subprocess
-import sys
 import threading
 
 import jax
@@ -10,7 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P, lax
-from support import assert_close, assert_fails, assert_same_function, derivatives, normal
+from support import (
+    assert_close,
+    assert_fails,
+    assert_same_function,
+    derivatives,
+    normal,
+    run_script,
+)
 
 import jaxops
 from jaxops._core import jax_internals
@@ -199,8 +204,39 @@ np.testing.assert_array_equal(jaxops.pad(x, 2, "reflect"), np.pad(x, 2, "reflect
 
 
 def test_without_jaxs_undocumented_hooks():
-    done = subprocess.run([sys.executable, "-c", WITHOUT_HOOKS], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run_script(WITHOUT_HOOKS)
+
+
+WITHOUT_THE_CPU_PLATFORM = """
+import jax, jax.extend.backend, jax.numpy as jnp, jaxlib.xla_client, numpy as np, pytest
+import jaxops
+from jaxops._core import jax_internals
+from jaxops.mxnet import nd
+
+jax.extend.backend.register_backend_factory("stand_in", jaxlib.xla_client.make_cpu_client)
+jax.config.update("jax_platforms", PLATFORM)
+with pytest.raises(RuntimeError):
+    jax.devices("cpu")
+
+def forward(x):
+    return jnp.sin(nd.Activation(nd.array(x), "relu").asnumpy())
+
+sine, x = jaxops.custom_op(forward, transport="pure_callback"), jnp.ones(1)
+sine.def_backward(lambda grad, x: grad * np.cos(x))
+for run in (jax.jit, lambda f: f):
+    found = run(jax.value_and_grad(lambda x: sine(x)[0]))(x)
+    np.testing.assert_allclose(np.hstack(found), [np.sin(1), np.cos(1)], 1e-6)
+
+jax_internals.has_python_callback = lambda *_: False  # As on several accelerators.
+with pytest.raises(Exception, match='"cpu" is listed in .* JAX_PLATFORMS'):
+    jax.jit(sine)(x).block_until_ready()
+"""
+
+
+def test_a_process_whose_platforms_leave_out_the_cpu():
+    """As with `JAX_PLATFORMS=cuda`. Without a GPU, a CPU under another name stands in for one."""
+    platform = "cuda" if jax.default_backend() == "gpu" else "stand_in"
+    run_script(f"PLATFORM = {platform!r}" + WITHOUT_THE_CPU_PLATFORM)
 
 
 def test_a_setting_can_be_switched_by_its_public_interface():

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import scipy.special
-from support import assert_close, assert_same_function, compilations, normal
+from support import assert_close, assert_same_function, compilations, devices, normal
 
 import jaxops
 from jaxops import DType
@@ -326,20 +326,20 @@ def test_disable_jit(custom_op):
 
 
 def test_results_stay_on_the_inputs_device(custom_op, run):
-    device = jax.devices("cpu")[2]
+    device = devices(2)[1]
     assert run(custom_op(np.sin))(jax.device_put(normal(2), device)).devices() == {device}
 
 
 def test_eager_results_follow_jaxs_settings(custom_op, make_mesh):
     op, x = custom_op(lambda x: x * np.nan), jnp.ones(2)
     assert (op(x).committed, jax.typeof(op(x))) == (False, jax.typeof(x))
-    with jax.default_device(device := jax.devices("cpu")[2]):
+    with jax.default_device(device := devices(2)[1]):
         assert op(x).devices() == {device}
     with jax.default_device(device):
         elsewhere = jnp.ones(2) * 2
     assert op(elsewhere).devices() == jnp.sin(elsewhere).devices() != {device}
     with pytest.raises(ValueError, match="incompatible devices"):
-        custom_op(np.add)(*(jax.device_put(x, device) for device in jax.devices("cpu")[:2]))
+        custom_op(np.add)(*(jax.device_put(x, device) for device in devices(2)))
     mesh = make_mesh("Explicit")
     assert op(x).sharding.mesh == mesh
 

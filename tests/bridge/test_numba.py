@@ -21,6 +21,7 @@ numba = pytest.importorskip("numba")
 
 @pytest.fixture(autouse=True)
 def on_the_cpu():
+    """Only there is the call native. test_backends.py runs Numba on the default device."""
     with jax.default_device(jax.devices("cpu")[0]):
         yield
 

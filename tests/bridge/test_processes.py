@@ -1,10 +1,7 @@
 """What would hang or abort a process. Each script must end by itself, with status 0."""
 
-import os
-import subprocess
-import sys
-
 import pytest
+from support import run_script
 
 START = """
 import os, signal, threading, time
@@ -37,6 +34,15 @@ for kind in ("Auto", "Explicit"):
         f = jax.jit(lambda x: op(x).sum())
         for _ in range(4):
             f(x).block_until_ready()
+""",
+    "MXNet's layers inside an op, on a mesh": """
+from jaxops.mxnet import nd
+
+relu = lambda x: nd.Activation(nd.array(x), "relu").asnumpy()
+f = jax.jit(lambda x: jaxops.custom_op(relu, signature="()->()", vectorized=True)(x).mean())
+for kind in ("Auto", "Explicit"):
+    x = on_mesh(np.ones((1024, 1024), np.float32), kind)
+    assert [f(x) for _ in range(4)] == [1] * 4
 """,
     "a slow op before a collective": """
 for kind in ("Auto", "Explicit"):
@@ -84,10 +90,10 @@ for options in ({}, {"transport": "pure_callback"}, {"executor": pool, "thread_s
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_it_ends_well(name):
-    environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
+    environment = {}
+    if "on_mesh" in SCRIPTS[name]:  # These are hangs and limits of the CPU's runtime.
+        environment |= {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     if "collective" in name:  # XLA's own limit is 40 s.
         flag = "--xla_cpu_collective_call_{}_timeout_seconds={}".format
         environment["XLA_FLAGS"] = f"{flag('warn_stuck', 0)} {flag('terminate', 1)}"
-    command = [sys.executable, "-c", START + SCRIPTS[name]]
-    done = subprocess.run(command, env=environment, timeout=120, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-2000:]
+    run_script(START + SCRIPTS[name], **environment)

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
-from support import assert_close, normal, value_and_grads
+from support import assert_close, devices, normal, value_and_grads
 
 W, X = normal(3, 2), normal(8, 2)
 
@@ -105,9 +105,7 @@ def test_without_a_signature_the_op_sees_the_whole_array(custom_op, make_mesh, r
 
 
 def test_an_explicit_mesh_that_is_not_set(layer, run):
-    mesh = jax.make_mesh(
-        (4,), ("i",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")
-    )
+    mesh = jax.make_mesh((4,), ("i",), (jax.sharding.AxisType.Explicit,), devices=devices(4))
     x = jax.device_put(X, jax.NamedSharding(mesh, P("i")))
     assert_close(run(layer)(W, x), EXPECTED[0])
     assert layer.seen == {(2, 2)}

@@ -10,6 +10,7 @@ from support import (
     assert_close,
     assert_fails,
     assert_same_function,
+    devices,
     normal,
     value_and_grads,
     within,
@@ -37,7 +38,7 @@ def test_unsafe_code_is_right_by_default(custom_op):
 
     def work(index):
         for value in range(100 * index, 100 * index + 20):
-            x = jax.device_put(np.float32(value), jax.devices("cpu")[index % 4])
+            x = jax.device_put(np.float32(value), devices(4)[index % 4])
             assert steps[value % 2](x) == (2 * value**2, 4 * value)
 
     with ThreadPoolExecutor(8) as threads:
@@ -62,7 +63,7 @@ def test_thread_safe_calls_overlap(custom_op, run):
     barrier = threading.Barrier(2, timeout=20)
     op = run(custom_op(lambda x: x + 0 * barrier.wait(), thread_safe=True))
     with ThreadPoolExecutor(2) as threads:
-        xs = [jax.device_put(1.0, device) for device in jax.devices("cpu")[:2]]
+        xs = [jax.device_put(1.0, device) for device in devices(2)]
         assert list(threads.map(lambda x: float(op(x)), xs)) == [1, 1]
 
 
@@ -105,7 +106,7 @@ def test_one_thread_runs_every_call(thread_safe, custom_op, run, pool):
 def test_the_pools_threads_get_the_callers_default_device(custom_op, pool):
     op, device = (
         custom_op(lambda x: x + jnp.ones(()).device.id, executor=pool),
-        jax.devices("cpu")[2],
+        devices(2)[1],
     )
     with jax.default_device(device):
         assert op(0.0) == device.id

@@ -24,7 +24,8 @@ def callback(request: Request, on_every_device: bool) -> Callable[..., None]:
     run = request.host.runner(plan, request.shapes, statics)
     # JAX code in an op gets a device of its own, or it could wait for the program that called it.
     if jax_internals.QUEUES_CALLBACKS or not request.on_cpu:
-        device = jax_internals.private_cpu_device(depth=min(len(enclosing.value), 2))
+        depth = min(len(enclosing.value), 2)
+        device = jax_internals.private_cpu_device(("ops", depth))
     else:
         device = None
     use_device, restore_device = jax_internals.switch(jax.default_device)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 import jaxops
+from jaxops._core.jax_internals import private_cpu_device
 from jaxops.mxnet._surface import check_choice, defined_in
 from jaxops.mxnet.ndarray._array import NDArray
 from jaxops.mxnet.ndarray._function import deliver
@@ -98,7 +99,7 @@ def _apply(op: Callable[..., Any], data: Any, *rest: Any, out: NDArray | None) -
             raise TypeError("`out` is for NDArrays; a JAX array cannot change. Use the result.")
         return op(data, *others)
     # An NDArray holds 64 bits whatever JAX's setting, and its device may be waiting for this call.
-    host = jax.local_devices(backend="cpu")[0]
+    host = private_cpu_device("NDArray") or jax.local_devices(backend="cpu")[0]
     with jax.enable_x64(True), jax.default_device(host), jax.ensure_compile_time_eval():
         return deliver(op(data._data, *others), out)
 
