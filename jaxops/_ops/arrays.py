@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._core.jax_internals import not_inlined
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -40,6 +42,14 @@ def compiled(*static: str, inline: bool = False) -> Callable[[F], F]:
         return cast(F, call)
 
     return decorate
+
+
+def unfused(fn: Callable[..., Any], *arrays: Any) -> Any:
+    """`fn(*arrays)`, which XLA neither fuses nor merges with its surroundings.
+
+    An optimization barrier would not do: JAX 0.10 drops those before it fuses.
+    """
+    return not_inlined(jax.jit(lambda *arrays: fn(*arrays))(*arrays))
 
 
 def as_array(op: str, name: str, x: Any, *, real: bool = True) -> Array:

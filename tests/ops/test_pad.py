@@ -45,6 +45,7 @@ def check(shape, widths, mode):
 def test_random_shapes_and_widths(mode, as_if_large, monkeypatch):
     if as_if_large:  # The CPU has its own formulation for large arrays.
         monkeypatch.setattr(cpu, "_SMALL", 0)
+        monkeypatch.setattr(cpu, "_IN_CACHE", 0)
     rng = random.Random(f"{mode} {as_if_large}")
     for _ in range(25):
         shape = [rng.choice([1, 2, 3, 5, 8, 19]) for _ in range(rng.choice([0, 1, 1, 2, 2, 3, 4]))]
@@ -61,7 +62,7 @@ def test_random_shapes_and_widths(mode, as_if_large, monkeypatch):
 @pytest.mark.parametrize(
     ("shape", "widths"),
     [
-        ((2, 3, 150, 130), ((0, 0), (0, 0), (3, 1), (2, 4))),
+        ((4, 30, 150, 130), ((0, 0), (0, 0), (3, 1), (2, 4))),
         ((2, 70, 90, 16), ((0, 0), (1, 2), (2, 1), (0, 0))),
         ((3, 30, 32, 34), ((0, 0), (1, 1), (2, 2), (1, 1))),
         ((3, 50_000), ((0, 0), (300, 5))),
@@ -86,7 +87,8 @@ def test_the_gradient_of_a_reflection():
     [bool, np.int8, np.uint32, np.int64, np.uint64, np.float16, jnp.bfloat16, np.complex128],
 )
 @pytest.mark.parametrize("shape", [(3, 4), (300, 250)])
-def test_every_dtype_bit_for_bit(shape, dtype, mode, x64):
+def test_every_dtype_bit_for_bit(shape, dtype, mode, x64, monkeypatch):
+    monkeypatch.setattr(cpu, "_IN_CACHE", 0)
     bits = np.random.default_rng(0).integers(
         0, 2 if dtype is bool else 120, (shape[0], shape[1] * np.dtype(dtype).itemsize)
     )

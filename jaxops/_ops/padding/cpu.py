@@ -2,24 +2,28 @@
 
 It compiles a loop over the last axis at copy speed when each element is a clamped read, or a select
 on its index. A mirrored read, or a concatenation along several axes, is several times slower.
+
+Both passes are `unfused`. Else pads of one shape would share their indices and store them, a
+stencil would repeat the gather for each neighbour, and a fold its input's making for each read.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.jax_internals import not_inlined
-from jaxops._ops.arrays import convert, widen
+from jaxops._ops.arrays import convert, unfused, widen
 from jaxops._ops.padding import portable
 from jaxops._ops.padding.arguments import Widths
 from jaxops._ops.padding.strips import Strip, span, strips
 
 _SMALL = 1 << 16
+_IN_CACHE = 1 << 21
+"""Up to this many elements, a second copy of each row costs less than selects or long gathers."""
+_LONGEST_GATHER = 128
+"""A longer row is copied faster than it is read by clamped indices."""
 _MAX_SELECTS = 8
 """Each select costs every element of the row, so past this many another way is quicker."""
 _MAX_READS = 27
@@ -37,16 +41,6 @@ def suits(*avals: Any) -> bool:
     return is_indexable and max(aval.size for aval in avals) > _SMALL
 
 
-def _apart(fn: Callable[[Array], Array], x: Array) -> Array:
-    """`fn(x)`, which XLA neither fuses nor merges with its surroundings.
-
-    Else pads of one shape would share their indices and store them, a stencil would repeat the
-    gather for each neighbour, and a fold would repeat its input's making for each read. An
-    optimization barrier would not do: JAX 0.10 drops those before it fuses.
-    """
-    return not_inlined(jax.jit(fn)(x))
-
-
 def extend(x: Array, widths: Widths, mode: str) -> Array:
     shape = [size + sum(width) for size, width in zip(x.shape, widths, strict=True)]
     borders = [strips(mode, axis, size, widths[axis]) for axis, size in enumerate(x.shape)]
@@ -58,7 +52,7 @@ def extend(x: Array, widths: Widths, mode: str) -> Array:
         bits = x.view(np.uint16) if x.dtype == jnp.bfloat16 else x
         return _gather(bits, widths, mode, shape, borders[-1]).view(x.dtype)
 
-    return _apart(gather, x)
+    return unfused(gather, x)
 
 
 def _gather(x: Array, widths: Widths, mode: str, shape: list[int], ends: list[Strip]) -> Array:
@@ -82,13 +76,16 @@ def _gather(x: Array, widths: Widths, mode: str, shape: list[int], ends: list[St
 
 
 def _suits_gather(shape: list[int], borders: list[list[Strip]]) -> bool:
-    everywhere = [strip for border in borders for strip in border]
-    if sum(map(bool, borders)) == 1:  # A concatenation along one axis is a plain copy of rows.
+    everywhere, row = [strip for border in borders for strip in border], shape[-1]
+    # A concatenation along one axis is a plain copy of rows.
+    if sum(map(bool, borders)) == 1 or any(strip.is_wide for strip in everywhere):
         return False
-    if shape[-1] < _SHORT_ROW and everywhere[0].mode in ("symmetric", "wrap"):
-        return False  # Their longer index arithmetic would be paid every few elements.
     selects = sum(strip.width for strip in borders[-1] if not strip.is_edge)
-    return selects <= _MAX_SELECTS and not any(strip.is_wide for strip in everywhere)
+    if math.prod(shape) <= _IN_CACHE:
+        return not selects and row >= _SHORT_ROW and (row <= _LONGEST_GATHER or not borders[-1])
+    if row < _SHORT_ROW and everywhere[0].mode in ("symmetric", "wrap"):
+        return False  # Their longer index arithmetic would be paid every few elements.
+    return selects <= _MAX_SELECTS
 
 
 def _source_index(iota: Array, size: int, width: tuple[int, int], mode: str) -> Array:
@@ -108,7 +105,7 @@ def _source_index(iota: Array, size: int, width: tuple[int, int], mode: str) -> 
 def fold(grad: Array, widths: Widths, mode: str) -> Array:
     if sum(map(any, widths)) > _MAX_AXES:
         return portable.fold(grad, widths, mode)
-    return _apart(lambda grad: convert(_fold(grad, widths, mode), grad.dtype), grad)
+    return unfused(lambda grad: convert(_fold(grad, widths, mode), grad.dtype), grad)
 
 
 def _fold(grad: Array, widths: Widths, mode: str) -> Array:

@@ -1,4 +1,7 @@
-"""Convolutions with many small groups, as sums of slices. The groups are the vectors' lanes."""
+"""Convolutions with many small groups, as sums of slices. The groups are the vectors' lanes.
+
+The sums are `unfused`, or whatever makes an operand would be computed again for each tap.
+"""
 
 import functools
 import math
@@ -9,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxops._ops.arrays import unfused
 from jaxops._ops.windows import slices
 from jaxops._ops.windows.slices import Padding, Sizes
 
@@ -47,7 +51,7 @@ def correlate(x: Array, w: Array, strides: Sizes, padding: Padding, dilation: Si
 
         return lax.fori_loop(0, w.shape[axis], add_row, slices.zeros((*places, *w.shape[-2:]), x))
 
-    return slices.apart(in_rows, x, w[None]).swapaxes(-1, -2)
+    return unfused(in_rows, x, w[None]).swapaxes(-1, -2)
 
 
 def can_spread(w: Array, spacing: Sizes) -> bool:
@@ -73,7 +77,7 @@ def spread(x: Array, w: Array, spacing: Sizes, starts: Sizes, shape: Sizes) -> A
 
         return slices.spread(term, [x], (1, *window), (1, *spacing), (0, *starts), (len(x), *shape))
 
-    return slices.apart(add_terms, x.swapaxes(-1, -2), w).swapaxes(-1, -2)
+    return unfused(add_terms, x.swapaxes(-1, -2), w).swapaxes(-1, -2)
 
 
 def kernel_gradient(

@@ -1,4 +1,7 @@
-"""Pooling as XLA's CPU backend runs it fastest."""
+"""Pooling as XLA's CPU backend runs it fastest.
+
+Each loop is `unfused`, or whatever makes its operand would be computed again for each tap.
+"""
 
 import functools
 import math
@@ -9,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxops._ops.arrays import unfused
 from jaxops._ops.windows import slices
 from jaxops._ops.windows.slices import Padding, Sizes
 
@@ -68,13 +72,13 @@ def _spread(term: Any, arrays: list[Array], window: Window, shape: Sizes) -> Arr
 def maximum(x: Array, window: Window) -> Array:
     if parts := window.parted():
         return maximum(maximum(x, parts[0]), parts[1])
-    return slices.apart(lambda x: functools.reduce(jnp.maximum, _taps(x, window, -np.inf)), x)
+    return unfused(lambda x: functools.reduce(jnp.maximum, _taps(x, window, -np.inf)), x)
 
 
 def total(x: Array, window: Window) -> Array:
     if parts := window.parted():
         return total(total(x, parts[0]), parts[1])
-    return slices.apart(lambda x: functools.reduce(jnp.add, _taps(x, window, 0)), x)
+    return unfused(lambda x: functools.reduce(jnp.add, _taps(x, window, 0)), x)
 
 
 def total_transposed(y: Array, window: Window, shape: Sizes) -> Array:
@@ -83,7 +87,7 @@ def total_transposed(y: Array, window: Window, shape: Sizes) -> Array:
             n if k == 1 else m for n, m, k in zip(y.shape, shape, parts[1].sizes, strict=True)
         ]
         return total_transposed(total_transposed(y, parts[1], tuple(between)), parts[0], shape)
-    return slices.apart(lambda y: _spread(lambda _, __, y: y, [y], window, shape), y)
+    return unfused(lambda y: _spread(lambda _, __, y: y, [y], window, shape), y)
 
 
 def _winners(x: Array, window: Window) -> Array:
@@ -97,7 +101,7 @@ def _winners(x: Array, window: Window) -> Array:
             best, winner = jnp.where(wins, value, best), jnp.where(wins, tap, winner)
         return winner.astype(np.int8)
 
-    return slices.apart(find, x)
+    return unfused(find, x)
 
 
 def at_maximum(x: Array, tangent: Array, window: Window) -> Array:
@@ -111,7 +115,7 @@ def at_maximum(x: Array, tangent: Array, window: Window) -> Array:
             result = jnp.where(winners == tap, value, result)
         return result
 
-    return slices.apart(pick, _winners(x, window), tangent)
+    return unfused(pick, _winners(x, window), tangent)
 
 
 def to_maximum(x: Array, cotangent: Array, window: Window) -> Array:
@@ -125,4 +129,4 @@ def to_maximum(x: Array, cotangent: Array, window: Window) -> Array:
     def route(winners: Array, cotangent: Array) -> Array:
         return _spread(term, [winners, cotangent], window, x.shape)
 
-    return slices.apart(route, _winners(x, window), cotangent)
+    return unfused(route, _winners(x, window), cotangent)

@@ -6,12 +6,10 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxops._core.jax_internals import not_inlined
 from jaxops._core.primitive import vary_alike
 
 Sizes = tuple[int, ...]
@@ -19,14 +17,6 @@ Padding = tuple[tuple[int, int], ...]
 
 MOST_TAPS = 50
 """In one loop. A larger window is taken a row at a time, so that the program stays short."""
-
-
-def apart(fn: Callable[..., Any], *arrays: Any) -> Any:
-    """`fn(*arrays)`, which XLA does not fuse with its surroundings.
-
-    Otherwise whatever makes an operand would be computed again for each tap of the window.
-    """
-    return not_inlined(jax.jit(lambda *arrays: fn(*arrays))(*arrays))
 
 
 def zeros(shape: Sizes, like: Array) -> Array:
