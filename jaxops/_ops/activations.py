@@ -17,7 +17,15 @@ from jax.typing import ArrayLike
 
 from jaxops._ops import arrays, elementary
 from jaxops._ops.arrays import compiled
-from jaxops._ops.elementary import clamp, exp_within, expm1_negative, quotient, reach
+from jaxops._ops.elementary import (
+    clamp,
+    exp_negated,
+    exp_underflowing,
+    exp_within,
+    expm1_negative,
+    quotient,
+    reach,
+)
 from jaxops._ops.elementwise import Masked, activation
 
 
@@ -102,7 +110,7 @@ def _softplus(x: Array) -> Array:
 @compiled()
 def softplus(x: ArrayLike) -> Array:
     """`log(1 + exp(x))`. Saves the input."""
-    return activation("softplus", x, value=_softplus, slope=elementary.sigmoid, is_long=True)
+    return activation("softplus", x, value=_softplus, slope=elementary.sigmoid, cost="exponential")
 
 
 @compiled()
@@ -113,7 +121,7 @@ def log_sigmoid(x: ArrayLike) -> Array:
         x,
         value=lambda x: -_softplus(-x),
         slope=lambda x: elementary.sigmoid(-x),
-        is_long=True,
+        cost="exponential",
     )
 
 
@@ -125,7 +133,10 @@ def softsign(x: ArrayLike) -> Array:
         x = clamp(x, -1e18, 1e18)
         return x / (1 + jnp.abs(x))
 
-    return activation("softsign", x, value=value, slope=lambda x: jnp.square(1 / (1 + jnp.abs(x))))
+    def slope(x: Array) -> Array:
+        return jnp.square(1 / (1 + jnp.abs(x)))
+
+    return activation("softsign", x, value=value, slope=slope, cost="long")
 
 
 def _gate_slope(logit: Array, x_times_rate: Array) -> Array:
@@ -140,14 +151,13 @@ def silu(x: ArrayLike) -> Array:
     """`x * sigmoid(x)`. Saves the input."""
 
     def value(x: Array) -> Array:
-        x = jnp.maximum(x, -reach(x).infinite)
-        return x / (1 + exp_within(-jnp.minimum(x, reach(x).dominant)))
+        return jnp.maximum(x, -reach(x).infinite) / (1 + exp_negated(x))
 
     def slope(x: Array) -> Array:
         x = clamp(x, reach(x).zero, reach(x).dominant)
         return _gate_slope(x, x)
 
-    return activation("silu", x, value=value, slope=slope, is_long=True)
+    return activation("silu", x, value=value, slope=slope, cost="exponential")
 
 
 _LINEAR = math.sqrt(8 / math.pi)
@@ -165,8 +175,7 @@ def _gelu_input(logit: float) -> float:
 
 
 def _gelu_tanh(x: Array) -> Array:
-    x = jnp.maximum(x, _gelu_input(-reach(x).infinite))
-    return x / (1 + exp_within(-_gelu_logit(jnp.minimum(x, _gelu_input(reach(x).dominant)))))
+    return jnp.maximum(x, _gelu_input(-reach(x).infinite)) / (1 + exp_negated(_gelu_logit(x)))
 
 
 def _gelu_tanh_slope(x: Array) -> Array:
@@ -194,8 +203,8 @@ def gelu(x: ArrayLike, approximate: bool = True) -> Array:
     if approximate not in (True, False):
         raise ValueError(f"gelu: `approximate` is {approximate!r}. Pass True or False.")
     if approximate:
-        return activation("gelu", x, value=_gelu_tanh, slope=_gelu_tanh_slope, is_long=True)
-    return activation("gelu", x, value=_gelu_exact, slope=_gelu_exact_slope, is_long=True)
+        return activation("gelu", x, value=_gelu_tanh, slope=_gelu_tanh_slope, cost="exponential")
+    return activation("gelu", x, value=_gelu_exact, slope=_gelu_exact_slope, cost="exponential")
 
 
 @compiled()
@@ -204,8 +213,8 @@ def mish(x: ArrayLike) -> Array:
 
     # With e = exp(x) and n = e * (e + 2), tanh(softplus(x)) is n / (n + 2).
     def value(x: Array) -> Array:
-        x = jnp.maximum(x, reach(x).zero)
-        e = exp_within(jnp.minimum(x, reach(x).dominant))
+        x = jnp.maximum(x, 2 * reach(x).zero)
+        e = exp_underflowing(jnp.minimum(x, reach(x).dominant))
         n = e * (e + 2)
         return x * (n / (n + 2))
 
@@ -215,7 +224,7 @@ def mish(x: ArrayLike) -> Array:
         n = e * (e + 2)
         return quotient(n * (n + 2) + 4 * x * (n - e), jnp.square(n + 2))
 
-    return activation("mish", x, value=value, slope=slope, is_long=True)
+    return activation("mish", x, value=value, slope=slope, cost="exponential")
 
 
 def _elu(x: Array, alpha: ArrayLike) -> Array:
@@ -253,7 +262,8 @@ def selu(x: ArrayLike) -> Array:
 def _scaled(x: Array, slope: Array) -> Array:
     """`slope * x`, which stays 0 at infinity for a slope of 0."""
     limit = jnp.where(slope == 0, 1, np.inf).astype(x.dtype)
-    return slope * clamp(x, -limit, limit)
+    # Selects, since a maximum of two variables takes several instructions to keep a NaN.
+    return slope * jnp.where(x < -limit, -limit, jnp.where(x > limit, limit, x))
 
 
 def _leaky(name: str, x: ArrayLike, key: str, negative_slope: ArrayLike) -> Array:
@@ -302,7 +312,7 @@ def hard_sigmoid(x: ArrayLike, slope: ArrayLike = 1 / 6, offset: ArrayLike = 0.5
         x,
         value=value,
         slope=lambda x, slope, offset: Masked(is_rising(x, slope, offset), slope),
-        is_long=True,
+        cost="long",
         parameters={"slope": (slope, in_slope), "offset": (offset, is_rising)},
     )
 
@@ -318,4 +328,4 @@ def hard_swish(x: ArrayLike) -> Array:
     def slope(x: Array) -> Array:
         return jnp.where(x <= -3, 0, jnp.where(x >= 3, 1, x / 3 + 0.5))
 
-    return activation("hard_swish", x, value=value, slope=slope, is_long=True)
+    return activation("hard_swish", x, value=value, slope=slope, cost="long")

@@ -89,6 +89,28 @@ def exp_within(x: Array) -> Array:
 exp_within.defjvps(lambda tangent, result, x: result * tangent)
 
 
+def _exp_underflowing(x: Array) -> Array:
+    return _exp(jnp.maximum(x, reach(x).zero))
+
+
+def exp_underflowing(x: Array) -> Array:
+    """`exp(x)`, for any `x` up to its `reach`. It has no slope, and its plain form no clamp."""
+    return tuned_or_plain(_exp_underflowing, lax.exp, x)
+
+
+def _exp_negated(x: Array) -> Array:
+    return _exp(-clamp(x, -reach(x).infinite, -reach(x).zero))
+
+
+def exp_negated(x: Array) -> Array:
+    """`exp(-x)`, for any `x`. It has no slope, and its plain form no clamp."""
+    return tuned_or_plain(_exp_negated, _plain_exp_negated, x)
+
+
+def _plain_exp_negated(x: Array) -> Array:
+    return lax.exp(-x)
+
+
 def _expm1(x: Array) -> Array:
     scale, r = _reduce(jnp.maximum(x, reach(x).zero))
     return (scale * r) * _polynomial(r, _doubled_in_base_e(_EXP2M1)) + (2 * scale - 1)
@@ -104,7 +126,7 @@ expm1_negative.defjvps(lambda tangent, _, x: exp_within(jnp.maximum(x, reach(x).
 
 
 def _log1p_exp(x: Array) -> Array:
-    small = _exp(jnp.maximum(x, reach(x).zero))
+    small = _exp_underflowing(x)
     # XLA counts a division as costly, and so will not repeat all this along a broadcast.
     return small * _polynomial(small, _LOG1P_ABOVE) / _polynomial(small, _LOG1P_BELOW)
 

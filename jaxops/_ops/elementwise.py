@@ -6,12 +6,13 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxops._core.autodiff import differentiable
 from jaxops._ops import arrays
 from jaxops._ops.arrays import convert, widen
-from jaxops._ops.tuning import in_one_loop
+from jaxops._ops.tuning import in_one_loop, stored
 
 Formula = Callable[..., Array]
 
@@ -33,7 +34,7 @@ def activation(
     value: Formula,
     slope: Slope,
     saves: Literal["input", "output", "slope"] = "input",
-    is_long: bool = False,
+    cost: Literal["short", "long", "exponential"] = "short",
     keeps_integers: bool = False,
     holomorphic: bool = False,
     parameters: Mapping[str, tuple[Any, Slope]] = MappingProxyType({}),
@@ -45,7 +46,8 @@ def activation(
         slope: `slope(x, *parameters)`, or `slope(y)` where the output is saved. A boolean slope is
             short for a `Masked` slope of 1.
         saves: The one array that the backward pass keeps.
-        is_long: The formulas end in a long run of arithmetic, which must stay in one loop.
+        cost: Formulas that are not short must stay in one loop. With an exponential, the backward
+            pass computes a second, so a differentiated result is stored: there will be no third.
         keeps_integers: `value` maps integers to integers.
         holomorphic: Both formulas hold for complex numbers too.
         parameters: For each, the argument and the value's derivative in it, `(x, *parameters)`.
@@ -64,7 +66,12 @@ def activation(
 
     def evaluate(formula: Slope, *operands: Array) -> Any:
         result = formula(*operands)
-        return in_one_loop(result) if is_long and not isinstance(result, Masked) else result
+        if cost == "short" or isinstance(result, Masked):
+            return result
+        # In float64 the exponential is XLA's, which the reduction's library computes faster.
+        return (
+            result if cost == "exponential" and result.dtype == np.float64 else in_one_loop(result)
+        )
 
     def save(needs: Sequence[bool], y: Array, x: Array, *arguments: Array) -> Any:
         wanted = [() if need else None for need in needs[1:]]  # Static, as part of the tree.
@@ -87,7 +94,10 @@ def activation(
     def forward(x: Array, *arguments: Array) -> Array:
         return arrays.typed_like(evaluate(value, widen(x), *arguments), x)
 
-    return differentiable(forward, save, backward)(x, *arguments)
+    def on_result(y: Array) -> Array:
+        return stored(y) if cost == "exponential" else y
+
+    return differentiable(forward, save, backward, on_result=on_result)(x, *arguments)
 
 
 def _times(grad: Array, slope: Array | Masked) -> Array:

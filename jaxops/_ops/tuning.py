@@ -10,6 +10,7 @@ from jax.extend import core
 from jax.interpreters import batching
 
 from jaxops._core.platforms import lower_by_platform
+from jaxops._ops.arrays import unfused
 
 Formula = Callable[[Array], Array]
 
@@ -27,28 +28,40 @@ def tuned_or_plain(tuned: Formula, plain: Formula, x: Array) -> Array:
     """
     if x.dtype != np.float32:
         return plain(x)
-    return _choice_p.bind(x, tuned=tuned, plain=plain)
+    return _choice_p.bind(x, tuned=tuned, plain=plain, splits=True)
 
 
-@jax.custom_jvp
-def in_one_loop(y: Array) -> Array:
-    """`y`, whose formula a reduction that follows it will not break up.
-
-    On a CPU, XLA hands a reduction to a library, with as much of its operand's formula as that
-    library knows, and stores every value on the border. It stops at this rounding to full width.
-    """
-    return tuned_or_plain(_round_to_float32, _unchanged, y)
-
-
-in_one_loop.defjvps(lambda tangent, *_: tangent)
+def _hint(on_cpu: Formula, splits: bool) -> Formula:
+    """The identity, written as `on_cpu` to steer XLA's fusion there."""
+    identity = jax.custom_jvp(
+        lambda y: _choice_p.bind(y, tuned=on_cpu, plain=_unchanged, splits=splits)
+    )
+    identity.defjvps(lambda tangent, *_: tangent)
+    return identity
 
 
-def _round_to_float32(y: Array) -> Array:
-    return lax.reduce_precision(y, exponent_bits=8, mantissa_bits=23)
+def _round_to_own_width(y: Array) -> Array:
+    width = np.finfo(y.dtype)
+    return lax.reduce_precision(y, width.nexp, width.nmant)
+
+
+def _through_memory(y: Array) -> Array:
+    return unfused(lax.optimization_barrier, y)  # JAX would skip a call that does nothing.
 
 
 def _unchanged(y: Array) -> Array:
     return y
+
+
+in_one_loop = _hint(_round_to_own_width, splits=True)
+"""Its argument, whose formula a reduction that follows it will not break up.
+
+On a CPU, XLA hands a reduction to a library, with as much of its operand's formula as that library
+knows, and stores every value on the border. The library of JAX 0.10 also loses a NaN in a maximum.
+"""
+
+stored = _hint(_through_memory, splits=False)
+"""Its argument, computed once. XLA would repeat its formula for each reader, and each offset."""
 
 
 def _plain(x: Array, *, plain: Formula, **_: Any) -> Array:
@@ -59,9 +72,10 @@ def _tuned(x: Array, *, tuned: Formula, **_: Any) -> Array:
     return tuned(x)
 
 
-def _on_cpu(x: Any, **_: Any) -> Callable[..., Array]:
+def _on_cpu(x: Any, *, on_one_device: bool, splits: bool, **_: Any) -> Callable[..., Array]:
+    """`splits` says whether the compiler can split the tuned formula over a mesh."""
     is_small = isinstance(x.size, int) and x.size <= _SMALL  # A symbolic size may be large.
-    return _plain if is_small else _tuned
+    return _tuned if (splits or on_one_device) and not is_small else _plain
 
 
 _choice_p.def_impl(_plain)

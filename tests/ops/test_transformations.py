@@ -135,6 +135,7 @@ TABLE = {name: Row(getattr(jaxops, name), getattr(jax.nn, name)) for name in IN_
 def as_if_large(monkeypatch):
     for module in (tuning, cpu, layouts, pooling_cpu):
         monkeypatch.setattr(module, "_SMALL", 0)
+    monkeypatch.setattr(cpu, "_IN_CACHE", 0)
 
 
 @pytest.fixture(params=TABLE)
@@ -170,7 +171,12 @@ def expected_value_and_grads(row):
 
 @pytest.mark.parametrize(
     ("name", "mark"),
-    [("silu", "bitcast_convert"), ("pad_wrap", "gather"), ("pad_wrap_wide", "scatter")],
+    [
+        ("silu", "bitcast_convert"),
+        ("silu", "inlineable"),
+        ("pad_wrap", "gather"),
+        ("pad_wrap_wide", "scatter"),
+    ],
 )
 def test_the_table_reaches_the_tuned_forms(name, mark):
     both = jax.jit(functools.partial(value_and_grads, TABLE[name].op))
