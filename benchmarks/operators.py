@@ -13,7 +13,7 @@ from jax import nn
 
 import jaxops
 from benchmarks import ways
-from benchmarks.race import FLOOR, OURS, Case, Contender
+from benchmarks.race import FLOOR, OURS, Case, Contender, fastest
 from benchmarks.ways import Function
 
 Shape = tuple[int, ...]
@@ -129,8 +129,10 @@ def _contenders(op: Operator, way: str, shape: Shape, dtype: str) -> dict[str, C
     if op.torch and not batch and ways.can_race("torch"):
         contenders["PyTorch"] = ways.in_torch(way, op.torch, args, cotangent)
     if way in ("jit", "grad"):
-        moved = [args[0]] * (1 + (way == "grad"))
-        contenders[FLOOR] = ways.compiled(lambda *xs: [-x for x in xs], *map(jnp.copy, moved))
+        moved = [jnp.copy(args[0]) for _ in range(1 + (way == "grad"))]
+        # XLA has two ways to compile a loop, and which is faster depends on the shape.
+        copies = (lambda *xs: [-x for x in xs]), (lambda *xs: [2 * x for x in xs])
+        contenders[FLOOR] = fastest([ways.compiled(copy, *moved) for copy in copies])
     return contenders
 
 

@@ -5,7 +5,7 @@ import gc
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 OURS = "jaxops"
@@ -88,6 +88,12 @@ def race(group: str, case: Case) -> Result:
         known("compile_seconds"),
         known("temporary_bytes"),
     )
+
+
+def fastest(contenders: Sequence[Contender]) -> Contender:
+    rounds = [list(map(_block, contenders)) for _ in range(3)]
+    times = list(map(statistics.median, zip(*rounds, strict=True)))
+    return contenders[times.index(min(times))]
 
 
 def _block(contender: Contender) -> float:
