@@ -28,6 +28,9 @@ from jaxops._ops.elementary import (
 )
 from jaxops._ops.elementwise import Masked, activation
 
+# In the library that XLA hands a large reduction to, on a CPU.
+_FUSED_MAXIMUM_LOSES_NAN = jax.__version_info__ < (0, 12)
+
 
 @jax.custom_jvp
 def _negative_part(x: Array) -> Array:
@@ -47,7 +50,13 @@ def _positive_part(x: Array) -> Array:
 def relu(x: ArrayLike) -> Array:
     """`max(x, 0)`. The slope at 0 is 0. Saves a mask; integers stay integers."""
     return activation(
-        "relu", x, value=_positive_part, slope=lambda x: x > 0, saves="slope", keeps_integers=True
+        "relu",
+        x,
+        value=_positive_part,
+        slope=lambda x: x > 0,
+        saves="slope",
+        cost="long" if _FUSED_MAXIMUM_LOSES_NAN else "short",
+        keeps_integers=True,
     )
 
 

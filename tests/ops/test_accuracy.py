@@ -264,13 +264,8 @@ def test_a_sum_keeps_a_nan(dtype, x64):
     """XLA fuses a large sum into a library whose maximum, in JAX 0.10, loses one."""
     x = np.ones((100, 100), dtype)
     x[:, 3] = np.nan
-    functions = {name: operator(name) for name in EXACT} | {"jax.nn.relu": jax.nn.relu}
-    loses = {
-        name
-        for name, fn in functions.items()
-        if not jnp.isnan(jax.jit(lambda x, fn=fn: fn(x).sum(1))(x)).all()
-    }
-    assert loses in (set(), {"relu", "jax.nn.relu"})  # Each is XLA's bare maximum.
+    sums = {name: jax.jit(lambda x, name=name: operator(name)(x).sum(1))(x) for name in EXACT}
+    assert [name for name, total in sums.items() if not jnp.isnan(total).all()] == []
 
 
 @pytest.mark.parametrize("name", EXACT)
