@@ -57,6 +57,7 @@ def main() -> None:
         parser.error(f"no group {', '.join(unknown)}. Choose from {', '.join(GROUPS)}.")
 
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
+    options.output.mkdir(parents=True, exist_ok=True)
     results = []
     for group in options.groups or GROUPS:
         print(f"\n{group}: {GROUPS[group].__doc__}")
@@ -64,13 +65,14 @@ def main() -> None:
             if options.match.search(case.name):
                 results.append(race(group, case))
                 print(report.line(results[-1]), flush=True)
+        # After each group, so that a long run that is interrupted keeps its figures.
+        records = list(map(dataclasses.asdict, results))
+        (options.output / "results.json").write_text(json.dumps(records))
 
     ranked = list(map(report.line, report.worst_first(results)))
     print("\nThe worst ratios:", *ranked[:20], sep="\n")
     print("\nGeometric means, and the lowest ratio:", report.summary(results), sep="\n")
-    options.output.mkdir(parents=True, exist_ok=True)
     (options.output / "worst_first.txt").write_text("\n".join(ranked) + "\n", encoding="utf-8")
-    (options.output / "results.json").write_text(json.dumps(list(map(dataclasses.asdict, results))))
     report.draw(results, options.output / "chart.png")
     print(f"\nwrote worst_first.txt, results.json and chart.png in {options.output}")
 
