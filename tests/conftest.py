@@ -1,21 +1,39 @@
 import contextlib
 import functools
+import gc
 import os
 
 import chex
 import jax
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 from support import devices
 
 import jaxops
 
 # So that several test processes can share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+gc.set_threshold(50_000)  # Tracing makes many objects, and few cycles.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # A GPU's default rounds the inputs of a float32 product, which would blur every comparison.
 jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compile_each_program_once(tmp_path_factory):
+    """Many tests share a reference, and a rule added after a gradient clears JAX's own caches."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.reset_cache()  # Collection may have compiled, and found no cache.
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_garbage_collections():
+    """Or each would walk every imported library, and all that earlier modules left in caches."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ from jaxops.testing import check_op
 
 EXAMPLES = pathlib.Path(__file__).parents[1] / "examples"
 
-pytestmark = pytest.mark.usefixtures("default_promotion")
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("default_promotion")]
 
 
 def load(name, run_name="example"):

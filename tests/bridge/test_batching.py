@@ -17,9 +17,11 @@ def reference(a, x):
 def layer(request, custom_op):
     """`reference` as an op, written to work with and without batch axes."""
 
-    @custom_op(signature="(m,n),(n)->(m)", vectorized="vectorized" in request.param)
+    vectorized = "vectorized" in request.param  # Closing over `request` would be slow to search.
+
+    @custom_op(signature="(m,n),(n)->(m)", vectorized=vectorized)
     def layer(a, x, *, ctx):
-        assert "vectorized" in request.param or (a.ndim, x.ndim) == (2, 1)
+        assert vectorized or (a.ndim, x.ndim) == (2, 1)
         y = np.tanh(np.einsum("...mn,...n->...m", a, x))
         ctx.slope = 1 - y * y
         return y

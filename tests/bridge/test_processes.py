@@ -88,6 +88,7 @@ for options in ({}, {"transport": "pure_callback"}, {"executor": pool, "thread_s
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_it_ends_well(name):
     environment = {}

@@ -5,7 +5,6 @@ import os
 import pathlib
 import pickle
 import runpy
-import subprocess
 import sys
 import threading
 import time
@@ -18,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
-from support import assert_close, assert_fails, derivatives, normal, within
+from support import assert_close, assert_fails, derivatives, normal, run_script, within
 
 import jaxops
 
@@ -186,6 +185,7 @@ def test_a_shutdown_in_the_middle_of_a_batch_is_an_error(tmp_path):
         thread.join()
 
 
+@pytest.mark.heavy
 class TestDask(Checks):
     @pytest.fixture(scope="class")
     @staticmethod
@@ -268,6 +268,6 @@ np.testing.assert_allclose(jax.vmap(on_loky)(np.arange(4.0)), np.sin(np.arange(4
 """
 
 
+@pytest.mark.heavy
 def test_from_a_script_under_joblib():
-    done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run_script(SCRIPT)

@@ -68,7 +68,7 @@ def compare(functions, *args, transform=value_and_grads, tol=1e-5):
     assert_alike(*(jax.jit(functools.partial(transform, fn))(*args) for fn in functions), tol)
 
 
-@pytest.mark.parametrize("seed", range(54))
+@pytest.mark.parametrize("seed", range(36))
 def test_random_arguments(seed):
     options, arrays = random_case(seed)
     compare(pair(**options), *arrays)

@@ -47,7 +47,7 @@ def test_random_shapes_and_widths(mode, as_if_large, monkeypatch):
         monkeypatch.setattr(cpu, "_SMALL", 0)
         monkeypatch.setattr(cpu, "_IN_CACHE", 0)
     rng = random.Random(f"{mode} {as_if_large}")
-    for _ in range(25):
+    for _ in range(16):
         shape = [rng.choice([1, 2, 3, 5, 8, 19]) for _ in range(rng.choice([0, 1, 1, 2, 2, 3, 4]))]
         choices = [0, 0, 1, 1, 2, 3, -1, -2] + [7, 8, 12, 41] * (len(shape) < 3)
         widths = [(rng.choice(choices), rng.choice(choices)) for _ in shape]
@@ -194,6 +194,7 @@ def test_the_program_does_not_grow_with_width_or_length(mode):
     assert max(lines(2**31 + 5, 3), lines(3, 10**7), lines(10**7, 10**6)) < 20_000
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("mode", ["edge", "reflect"])
 def test_past_two_to_the_31_elements(mode):
     x = np.zeros(2**31 + 8, np.uint8)

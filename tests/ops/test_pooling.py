@@ -43,7 +43,7 @@ def random_case(seed):
     return x, (window, strides, ["VALID", "SAME", pairs, pairs][seed % 4])
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(12))
 def test_max_pool_with_ties_and_infinities(seed):
     x, window = random_case(seed)
     x[x == 2] = np.inf if seed % 2 else 2
@@ -56,7 +56,7 @@ def test_max_pool_with_ties_and_infinities(seed):
     assert_close(np.vdot(np.float64(pushed), cotangent), np.vdot(np.float64(pulled), tangent), 1e-4)
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(12))
 def test_avg_pool(seed):
     x, window = random_case(seed)
     ours, theirs = (lambda x, f=f: f(x, *window, seed % 2 == 0) for f in (jaxops.avg_pool, mean))

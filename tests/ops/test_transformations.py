@@ -262,8 +262,10 @@ def test_transformations(row, transformations):
     assert_close(actual, expected, 1e-4)
 
 
-def test_check_op_passes(row):
-    check_op(row.op, *arguments(row))
+@pytest.mark.parametrize("name", ["prelu", "mse_criterion", "pad_reflect"])
+def test_check_op_passes(name):
+    """A few rows. The other tests hold every row to a closer reference."""
+    check_op(TABLE[name].op, *arguments(TABLE[name]))
 
 
 @pytest.mark.parametrize("kind", ["Explicit", "Auto", "shard_map"])

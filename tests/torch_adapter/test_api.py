@@ -119,6 +119,7 @@ pickle.dump(jax.device_get(results), sys.stdout.buffer)
 """
 
 
+@pytest.mark.heavy
 def test_pickling_to_another_process(monkeypatch):
     cloudpickle = pytest.importorskip("cloudpickle")
 

@@ -21,6 +21,8 @@ from torch_adapter.helpers import (
 
 hf = pytest.importorskip("transformers")
 
+pytestmark = pytest.mark.heavy
+
 IDS = np.array([[3, 9, 4, 1, 7], [8, 2, 2, 6, 5]], np.int32)
 SIZES = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
 TOKENS = {"vocab_size": 12, "bos_token_id": 0, "eos_token_id": 0}
