@@ -121,7 +121,9 @@ def main():
     photographs = [data.astronaut(), data.coffee(), data.rocket(), data.immunohistochemistry()]
     layers = train([skimage.img_as_float32(p) for p in photographs], options.steps, rng)
 
-    clean = skimage.img_as_float32(data.chelsea() if options.image is None else options.image)
+    # The settings above were chosen on other photographs than this, so it is a fair test.
+    unseen = data.hubble_deep_field()[:320, :480]
+    clean = skimage.img_as_float32(unseen if options.image is None else options.image)
     noisy = add_noise(clean, rng)
 
     def psnr(picture):
