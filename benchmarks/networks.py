@@ -74,12 +74,12 @@ def networks() -> Iterator[Case]:
     smooth, others = ("gelu", "silu", "mish"), ("relu", "tanh", "sigmoid", "elu", "softplus")
     for scanned, name in itertools.product((True, False), smooth + others):
         form = "scanned" if scanned else "unrolled"
-        for rows, width in (*sizes, (32, 20)):
+        for rows, width in (*sizes, (32, 20), (60, 50), (200, 70)):
             family = f"{form}, {'gelu, silu and mish' if name in smooth else 'other activations'}"
             yield Case(
                 f"{name}, {form}, {rows} rows of {width}",
                 functools.partial(_perceptrons, name, rows, width, scanned),
-                family if (rows, width) in sizes else f"{form}, tiny",
+                family if (rows, width) in sizes else f"{form}, small",
             )
     images = {"NHWC": [(4, 20, 20, 6), (4, 90, 70, 8)], "NCHW": [(4, 6, 20, 20), (4, 8, 90, 70)]}
     for mode, layout in itertools.product(("reflect", "edge"), images):

@@ -18,7 +18,7 @@ def differentiable(
     *,
     is_linear: bool = False,
     shifts_first: bool = False,
-    on_result: Callable[[jax.Array], jax.Array] = lambda y: y,
+    in_derivatives: Callable[..., jax.Array] | None = None,
 ) -> Callable[..., jax.Array]:
     """`value`, as a `custom_vjp` that works under every transformation.
 
@@ -30,13 +30,13 @@ def differentiable(
         is_linear: `value` is linear in its inputs, and so is its own tangent map.
         shifts_first: `value` only adds something to its first input, whose tangent is then passed
             on as it is. Outside jit, that saves a copy.
-        on_result: A hint to the compiler, applied to the result where it is being differentiated.
+        in_derivatives: Another form of `value`, to use where the result is being differentiated.
     """
 
     def forward(*inputs: Any) -> tuple[jax.Array, Any]:
         values = [x.value for x in inputs]
-        # Not `value`, so that higher orders get the hand-written slope too.
-        result = on_result(op(*values))
+        # Not a bare formula, so that higher orders get the hand-written slope too.
+        result = (differentiable(in_derivatives, save, backward) if in_derivatives else op)(*values)
         return result, save([x.perturbed for x in inputs], result, *values)
 
     reverse_only = jax.custom_vjp(value)

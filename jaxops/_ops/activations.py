@@ -27,9 +27,7 @@ from jaxops._ops.elementary import (
     reach,
 )
 from jaxops._ops.elementwise import Masked, activation
-
-# In the library that XLA hands a large reduction to, on a CPU.
-_FUSED_MAXIMUM_LOSES_NAN = jax.__version_info__ < (0, 12)
+from jaxops._ops.tuning import bounded
 
 
 @jax.custom_jvp
@@ -46,17 +44,14 @@ def _positive_part(x: Array) -> Array:
     return lax.max(x, np.zeros((), x.dtype))
 
 
+_rectify = bounded(lax.max, 0)
+
+
 @compiled()
 def relu(x: ArrayLike) -> Array:
     """`max(x, 0)`. The slope at 0 is 0. Saves a mask; integers stay integers."""
     return activation(
-        "relu",
-        x,
-        value=_positive_part,
-        slope=lambda x: x > 0,
-        saves="slope",
-        cost="long" if _FUSED_MAXIMUM_LOSES_NAN else "short",
-        keeps_integers=True,
+        "relu", x, value=_rectify, slope=lambda x: x > 0, saves="slope", keeps_integers=True
     )
 
 
@@ -134,23 +129,25 @@ def log_sigmoid(x: ArrayLike) -> Array:
     )
 
 
+_cap, _floor = bounded(lax.min, 1e18), bounded(lax.max, -1e18)
+
+
 @compiled()
 def softsign(x: ArrayLike) -> Array:
     """`x / (1 + |x|)`. Saves the input."""
 
     def value(x: Array) -> Array:
-        x = clamp(x, -1e18, 1e18)
+        x = _floor(_cap(x))  # The other order would become a clamp, which loses a NaN.
         return x / (1 + jnp.abs(x))
 
     def slope(x: Array) -> Array:
         return jnp.square(1 / (1 + jnp.abs(x)))
 
-    return activation("softsign", x, value=value, slope=slope, cost="long")
+    return activation("softsign", x, value=value, fusible_value=value, slope=slope, cost="long")
 
 
-def _gate_slope(logit: Array, x_times_rate: Array) -> Array:
-    """The slope of `x * sigmoid(logit)`, where the logit grows with `x` at some rate."""
-    odds = exp_within(logit)
+def _gate_slope(odds: Array, x_times_rate: Array) -> Array:
+    """The slope of `x * odds / (1 + odds)`, where the log of the odds grows at some rate."""
     total = 1 + odds
     return quotient(odds * (total + x_times_rate), total * total)
 
@@ -159,14 +156,21 @@ def _gate_slope(logit: Array, x_times_rate: Array) -> Array:
 def silu(x: ArrayLike) -> Array:
     """`x * sigmoid(x)`. Saves the input."""
 
-    def value(x: Array) -> Array:
-        return jnp.maximum(x, -reach(x).infinite) / (1 + exp_negated(x))
+    def gated(x: Array, odds_against: Array) -> Array:
+        return jnp.maximum(x, -reach(x).infinite) / (1 + odds_against)
 
     def slope(x: Array) -> Array:
         x = clamp(x, reach(x).zero, reach(x).dominant)
-        return _gate_slope(x, x)
+        return _gate_slope(exp_within(x, is_light=True), x)
 
-    return activation("silu", x, value=value, slope=slope, cost="exponential")
+    return activation(
+        "silu",
+        x,
+        value=lambda x: gated(x, exp_negated(x, is_light=True)),
+        fusible_value=lambda x: gated(x, lax.exp(-x)),
+        slope=slope,
+        cost="exponential",
+    )
 
 
 _LINEAR = math.sqrt(8 / math.pi)
@@ -189,7 +193,7 @@ def _gelu_tanh(x: Array) -> Array:
 
 def _gelu_tanh_slope(x: Array) -> Array:
     x = clamp(x, _gelu_input(reach(x).zero), _gelu_input(reach(x).dominant))
-    return _gate_slope(_gelu_logit(x), x * (_LINEAR + 3 * _CUBIC * (x * x)))
+    return _gate_slope(exp_within(_gelu_logit(x)), x * (_LINEAR + 3 * _CUBIC * (x * x)))
 
 
 def _gelu_exact(x: Array) -> Array:
@@ -241,7 +245,8 @@ def _elu(x: Array, alpha: ArrayLike) -> Array:
 
 
 def _elu_slope(x: Array, alpha: ArrayLike) -> Array:
-    return jnp.where(x > 0, 1, alpha * exp_within(jnp.maximum(_negative_part(x), reach(x).zero)))
+    tail = exp_within(jnp.maximum(_negative_part(x), reach(x).zero), is_light=True)
+    return jnp.where(x > 0, 1, alpha * tail)
 
 
 @compiled()

@@ -4,6 +4,7 @@ The coefficients are minimax fits for float32. Float64 takes the library's funct
 are evaluated in pairs of terms: one long chain would leave the CPU waiting on each step.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -80,13 +81,16 @@ def _plain_exp(x: Array) -> Array:
     return jnp.where(x < reach(x).zero + 0.3, 0, lax.exp(x))
 
 
-@jax.custom_jvp
-def exp_within(x: Array) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def exp_within(x: Array, is_light: bool = False) -> Array:
     """`exp(x)`, for `x` within its `reach`."""
-    return tuned_or_plain(_exp, _plain_exp, x)
+    return tuned_or_plain(_exp, _plain_exp, x, is_light)
 
 
-exp_within.defjvps(lambda tangent, result, x: result * tangent)
+@exp_within.defjvp
+def _(is_light: bool, inputs: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    result = exp_within(inputs[0], is_light)
+    return result, result * tangents[0]
 
 
 def _exp_underflowing(x: Array) -> Array:
@@ -102,9 +106,9 @@ def _exp_negated(x: Array) -> Array:
     return _exp(-clamp(x, -reach(x).infinite, -reach(x).zero))
 
 
-def exp_negated(x: Array) -> Array:
+def exp_negated(x: Array, is_light: bool = False) -> Array:
     """`exp(-x)`, for any `x`. It has no slope, and its plain form no clamp."""
-    return tuned_or_plain(_exp_negated, _plain_exp_negated, x)
+    return tuned_or_plain(_exp_negated, _plain_exp_negated, x, is_light)
 
 
 def _plain_exp_negated(x: Array) -> Array:
@@ -119,7 +123,7 @@ def _expm1(x: Array) -> Array:
 @jax.custom_jvp
 def expm1_negative(x: Array) -> Array:
     """`expm1(x)`, for `x` up to 0."""
-    return tuned_or_plain(_expm1, lax.expm1, x)
+    return tuned_or_plain(_expm1, lax.expm1, x, is_light=True)
 
 
 expm1_negative.defjvps(lambda tangent, _, x: exp_within(jnp.maximum(x, reach(x).zero)) * tangent)
@@ -137,7 +141,7 @@ def _plain_log1p_exp(x: Array) -> Array:
 
 def log1p_exp_negative(x: Array) -> Array:
     """`log1p(exp(x))`, for `x` up to 0."""
-    return tuned_or_plain(_log1p_exp, _plain_log1p_exp, x)
+    return tuned_or_plain(_log1p_exp, _plain_log1p_exp, x, is_light=True)
 
 
 def _sigmoid(x: Array) -> Array:
@@ -147,7 +151,7 @@ def _sigmoid(x: Array) -> Array:
 
 @jax.custom_jvp
 def sigmoid(x: Array) -> Array:
-    return tuned_or_plain(_sigmoid, lax.logistic, x)
+    return tuned_or_plain(_sigmoid, lax.logistic, x, is_light=True)
 
 
 sigmoid.defjvps(lambda tangent, result, x: result * sigmoid(-x) * tangent)

@@ -1,5 +1,6 @@
 """The plumbing under every activation: precision, saving, and the backward pass."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
@@ -33,6 +34,7 @@ def activation(
     *,
     value: Formula,
     slope: Slope,
+    fusible_value: Formula | None = None,
     saves: Literal["input", "output", "slope"] = "input",
     cost: Literal["short", "long", "exponential"] = "short",
     keeps_integers: bool = False,
@@ -45,6 +47,8 @@ def activation(
         value: `value(x, *parameters)`.
         slope: `slope(x, *parameters)`, or `slope(y)` where the output is saved. A boolean slope is
             short for a `Masked` slope of 1.
+        fusible_value: The value in operations that a reduction can take whole, for calls that are
+            not differentiated. Where JAX's formula is such, any other loses to it before a sum.
         saves: The one array that the backward pass keeps.
         cost: Formulas that are not short must stay in one loop. With an exponential, the backward
             pass computes a second, so a differentiated result is stored: there will be no third.
@@ -92,12 +96,15 @@ def activation(
         ]
 
     def forward(x: Array, *arguments: Array) -> Array:
-        return arrays.typed_like(evaluate(value, widen(x), *arguments), x)
+        formula = fusible_value or functools.partial(evaluate, value)
+        return arrays.typed_like(formula(widen(x), *arguments), x)
 
-    def on_result(y: Array) -> Array:
+    def in_derivatives(x: Array, *arguments: Array) -> Array:
+        y = arrays.typed_like(evaluate(value, widen(x), *arguments), x)
         return stored(y) if cost == "exponential" else y
 
-    return differentiable(forward, save, backward, on_result=on_result)(x, *arguments)
+    other = None if cost == "short" else in_derivatives
+    return differentiable(forward, save, backward, in_derivatives=other)(x, *arguments)
 
 
 def _times(grad: Array, slope: Array | Masked) -> Array:

@@ -261,7 +261,7 @@ def test_limits_and_nan(name, dtype, x64):
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32, jnp.float64])
 def test_a_sum_keeps_a_nan(dtype, x64):
-    """XLA fuses a large sum into a library whose maximum, in JAX 0.10, loses one."""
+    """XLA fuses a large sum into a library whose maximum, before JAX 0.12.1, loses one."""
     x = np.ones((100, 100), dtype)
     x[:, 3] = np.nan
     sums = {name: jax.jit(lambda x, name=name: operator(name)(x).sum(1))(x) for name in EXACT}
