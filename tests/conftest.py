@@ -1,7 +1,9 @@
+import collections
 import contextlib
 import functools
 import gc
 import os
+import random
 
 import chex
 import jax
@@ -15,10 +17,23 @@ import jaxops
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 gc.set_threshold(50_000)  # Tracing makes many objects, and few cycles.
 jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_traceback_in_locations_limit", 0)  # They slow each lowering and compile.
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # A GPU's default rounds the inputs of a float32 product, which would blur every comparison.
 jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    """Marks all but a fixed quarter of each sweep as heavy."""
+    sweeps = collections.defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sweep"):
+            sweeps[item.function].append(item)
+    for cases in sweeps.values():
+        for case in random.Random(0).sample(cases, len(cases) * 3 // 4):
+            case.add_marker("heavy")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -32,6 +32,7 @@ def sine(custom_op, factor=1.0, narrow=False, **options):
     ],
 )
 @pytest.mark.parametrize("shape", [(), (2, 3), (300,)])
+@pytest.mark.sweep
 def test_a_gradient_slightly_off(dtype, options, factor, shape, custom_op):
     with jax.enable_x64(dtype == np.float64):
         x = normal(*shape, dtype=dtype)
@@ -145,6 +146,7 @@ reverse_only.defvjp(lambda x: (2 * x, None), lambda _, grad: (2 * grad,))
         (jnp.cumsum, [normal(0)]),
     ],
 )
+@pytest.mark.sweep
 def test_passes_plain_jax(fn, args):
     assert check_op(fn, *args) is None
 
@@ -167,6 +169,7 @@ def strict_log(x):
         (lambda key, x: (jax.random.split(key), x * x), (jax.random.key(0), normal(2))),
     ],
 )
+@pytest.mark.sweep
 def test_awkward_but_right(fn, args):
     check_op(fn, *args)
 

@@ -77,6 +77,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sweep
 def test_transformations(name, product, run):
     program, args = PROGRAMS[name], (normal(4, 2, 3), normal(3))
     actual = run(lambda *args: derivatives(program(product), *args))(*args)
@@ -142,6 +143,7 @@ def identity(x):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex64, np.complex128])
+@pytest.mark.sweep
 def test_bits_are_exact(dtype, declare, x64):
     real = np.finfo(dtype)
     x = np.array([1, np.inf, -1, -0.0, real.smallest_subnormal, np.nan], real.dtype).view(dtype)

@@ -63,6 +63,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.sweep
 def test_vmap_inside_and_outside_grad(name, layer, run):
     transform, *shapes = TRANSFORMS[name]
     args = [normal(*shape) for shape in shapes]
@@ -75,6 +76,7 @@ def test_vmap_inside_and_outside_grad(name, layer, run):
 @pytest.mark.parametrize(
     ("a", "x"), [((4, 2, 3), (3,)), ((4, 1, 2, 3), (5, 3)), ((1, 2, 3), (2, 1, 3))]
 )
+@pytest.mark.sweep
 def test_a_signature_broadcasts(a, x, layer):
     def broadcasting(a, x):
         with jax.numpy_rank_promotion("allow"):

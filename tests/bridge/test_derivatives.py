@@ -37,6 +37,7 @@ def test_a_tangent_rule_gives_forward_mode(vectorized, custom_op, run):
 
 
 @pytest.mark.parametrize(("outer", "inner"), SECOND_ORDERS)
+@pytest.mark.sweep
 def test_bessel_functions_to_second_order(outer, inner, custom_op, run):
     @custom_op(vectorized=True, host_dtype=np.float64)
     def jv(x, *, order):
@@ -54,6 +55,7 @@ def test_bessel_functions_to_second_order(outer, inner, custom_op, run):
 
 
 @pytest.mark.parametrize(("outer", "inner"), SECOND_ORDERS)
+@pytest.mark.sweep
 def test_a_traced_rule_that_passes_the_cotangent_to_an_op(outer, inner, custom_op):
     solve = custom_op(lambda a, b: np.linalg.solve(a, b), signature="(n,n),(n)->(n)")
 
@@ -89,6 +91,7 @@ def test_linear_transpose_of_a_complex_fft(fft, run):
 
 
 @pytest.mark.parametrize(("outer", "inner"), SECOND_ORDERS)
+@pytest.mark.sweep
 def test_a_linear_op_has_every_order(outer, inner, fft):
     def loss(f):
         return lambda x: (jnp.abs(f(jnp.exp(1j * x.astype(jnp.complex64)))) ** 3).sum()
@@ -171,6 +174,7 @@ def test_a_tangent_rule_wins_forward_mode_and_a_traced_one_gives_the_next_order(
 
 @pytest.mark.parametrize("nan_on", [(), ArithmeticError])
 @pytest.mark.parametrize("rule", ["jacobian", "implicit", "solve", "numeric", "traced"])
+@pytest.mark.sweep
 def test_python_numbers_as_inputs_and_seeds(rule, nan_on):
     op = jaxops.custom_op(lambda x, n: np.sqrt(x * n), host_dtype=float, nan_on=nan_on)
     if rule == "jacobian":

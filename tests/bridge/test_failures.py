@@ -78,6 +78,7 @@ def reference(x, w):
 
 
 @pytest.mark.parametrize("add_rules", [host_rules, traced, jacobian, implicit, solve, numeric])
+@pytest.mark.sweep
 def test_only_the_failed_elements_get_nan(add_rules, custom_op, run):
     op = make(add_rules, custom_op)
 
@@ -106,6 +107,7 @@ def test_only_the_failed_elements_get_nan(add_rules, custom_op, run):
 
 @pytest.mark.parametrize("add_rules", [traced, jacobian, implicit, solve])
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+@pytest.mark.sweep
 def test_a_masked_failure_leaves_the_hessian_finite(add_rules, outer):
     op = make(add_rules, jaxops.custom_op)
     actual, expected = (

@@ -46,6 +46,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sweep
 def test_both_modes(name, solve):
     program, args = PROGRAMS[name], (matrix(), normal(3))
     actual = jax.jit(lambda *args: derivatives(program(solve), *args))(*args)
@@ -58,6 +59,7 @@ def test_complex_numbers_outside_jit(solve):
 
 
 @pytest.mark.parametrize(("outer", "inner"), SECOND_ORDERS)
+@pytest.mark.sweep
 def test_a_hessian_shares_one_factorisation(outer, inner, custom_op, run):
     solve = linear_solve(custom_op, runs=(runs := []))
 
@@ -86,6 +88,7 @@ def test_a_root_to_third_order(on_host, custom_op):
     assert_close(third(lambda p: root(p, power=3)[0]), third(jnp.cbrt), 1e-4)
 
 
+@pytest.mark.sweep
 def test_an_optimiser_with_a_pytree_solution(custom_op, run):
     def cost(np, point, target):
         return np.sum(np.cosh(point["u"] - target)) + (point["v"] - np.sum(target**2)) ** 2
@@ -116,6 +119,7 @@ def test_a_vectorized_solve_gets_the_batch(custom_op):
 
 
 @pytest.mark.parametrize("kind", ["Explicit", "Auto", "shard_map"])
+@pytest.mark.sweep
 def test_on_a_mesh(kind, solve, make_mesh):
     def gradient(f):
         return jax.jit(jax.grad(lambda a, b: jnp.sin(f(a, b)).sum(), (0, 1)))

@@ -38,6 +38,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sweep
 def test_both_modes(name, custom_op, run):
     op, program, args = two_by_two(custom_op, [])[0], PROGRAMS[name], (normal(3), normal(2))
     actual = run(lambda *args: derivatives(program(op), *args))(*args)
@@ -66,6 +67,7 @@ def test_the_decorator_returns_the_jacobian_as_an_op(custom_op, run):
 
 
 @pytest.mark.parametrize(("outer", "inner"), SECOND_ORDERS)
+@pytest.mark.sweep
 def test_a_numeric_second_order(outer, inner, custom_op):
     op, jacobian = two_by_two(custom_op, [], host_dtype=np.float64)
     jacobian.def_numeric_gradient()
@@ -76,6 +78,7 @@ def test_a_numeric_second_order(outer, inner, custom_op):
         assert_close(actual, expected)
 
 
+@pytest.mark.sweep
 def test_a_chain_to_third_order(custom_op, run):
     @custom_op(signature="()->()", vectorized=True, host_dtype=np.float64)
     def gamma(x):

@@ -52,6 +52,7 @@ def make_weigh(**options):
 WEIGH = make_weigh()
 
 
+@pytest.mark.sweep
 def test_statics_several_results_and_batches(transport, run):
     op = WEIGH if transport == "auto" else make_weigh(transport=transport)
     w, x = jnp.asarray(normal(3)), jnp.asarray(normal(2, 4, 3))

@@ -74,6 +74,7 @@ def test_zeroed_residuals_run_no_user_code(invert, run):
     assert_close(run(lambda pullback: pullback(X))(pullback), np.zeros(3))
 
 
+@pytest.mark.sweep
 def test_a_branch_that_some_elements_do_not_take(invert, run):
     def program(f):
         def element(x, w):

@@ -60,6 +60,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sweep
 def test_right_with_no_extra_forward_and_nothing_left(name, sine, run):
     program, forwards = PROGRAMS[name]
     assert_same_function(program(sine.op), program(jnp.sin), normal(3), wrap=run)
@@ -188,6 +189,7 @@ def test_a_factorisation_on_ctx(custom_op):
 
 @pytest.mark.parametrize("static", [Token, lambda: np.ones(2)])
 @pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.sweep
 def test_ops_and_their_static_objects_are_freed(static, traced, transport, run):
     def forward(x, *, thing):
         return 2 * x

@@ -134,6 +134,7 @@ def products(f, count=5):
         in_an_iterator,
     ],
 )
+@pytest.mark.sweep
 def test_state_that_is_overwritten_or_used_up(save, custom_op, run):
     def everything(f, x):
         nested = jax.grad(lambda x: f(f(x)).sum())
@@ -205,6 +206,7 @@ def dropout(custom_op, reads):
     ],
 )
 @pytest.mark.parametrize("size", [50, 5000])
+@pytest.mark.sweep
 def test_an_unseeded_forward_is_told_to_take_a_key(size, reads, wrap, custom_op, run):
     step = run(jax.value_and_grad(lambda x: wrap(dropout(custom_op, reads))(x).sum()))
     assert_fails(step, jnp.ones((4, size)), match="take a key", raises=RuntimeError)

@@ -74,6 +74,7 @@ def test_shard_map_over_some_axes(layer, make_mesh):
 
 
 @pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.sweep
 def test_on_an_explicit_mesh_each_device_runs_its_rows(mapped, layer, make_mesh, run):
     make_mesh("Explicit")
     fn, x = jax.vmap(layer, (None, 0)) if mapped else layer, jax.device_put(X, P("i"))

@@ -217,6 +217,7 @@ def test_float32_densely(name):
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 @pytest.mark.parametrize("name", EXACT)
+@pytest.mark.sweep
 def test_every_half_precision_number(name, dtype):
     x = np.arange(2**16, dtype=np.uint16).view(dtype)
     with np.errstate(invalid="ignore"):

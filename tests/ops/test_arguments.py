@@ -32,6 +32,7 @@ BINARY += ["abs_criterion", "mse_criterion", "smooth_l1_criterion"]
 
 
 @pytest.mark.parametrize("name", UNARY)
+@pytest.mark.sweep
 def test_any_rank_layout_or_kind_of_number(name):
     op, x = getattr(jaxops, name), abs(normal(2, 3, 4, 5))
     whole = np.asarray(op(x.ravel())).reshape(x.shape)

@@ -69,6 +69,7 @@ def compare(functions, *args, transform=value_and_grads, tol=1e-5):
 
 
 @pytest.mark.parametrize("seed", range(36))
+@pytest.mark.sweep
 def test_random_arguments(seed):
     options, arrays = random_case(seed)
     compare(pair(**options), *arrays)
@@ -111,6 +112,7 @@ def test_the_forms_with_loops_in_a_shard_map(w, make_mesh):
 
 @pytest.mark.parametrize("groups", [1, 8])
 @pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)])
+@pytest.mark.sweep
 def test_vmap_inside_and_outside_grad(axes, groups):
     shapes = (2, 9, 9, 8), (3, 3, 8 // groups, 8)
     args = [normal(*[3] * (axis is not None), *s) for axis, s in zip(axes, shapes, strict=True)]

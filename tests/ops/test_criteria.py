@@ -45,6 +45,7 @@ def criterion(request):
         (0, True, True),
     ],
 )
+@pytest.mark.sweep
 def test_as_jnp_mean_but_for_the_masked_nans(name, axis, where, size_average):
     op, loss = CRITERIA[name]
     kept = np.broadcast_to(True if where is None else where, X.shape)

@@ -42,6 +42,7 @@ def check(shape, widths, mode):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("as_if_large", [False, True])
+@pytest.mark.sweep
 def test_random_shapes_and_widths(mode, as_if_large, monkeypatch):
     if as_if_large:  # The CPU has its own formulation for large arrays.
         monkeypatch.setattr(cpu, "_SMALL", 0)
@@ -87,6 +88,7 @@ def test_the_gradient_of_a_reflection():
     [bool, np.int8, np.uint32, np.int64, np.uint64, np.float16, jnp.bfloat16, np.complex128],
 )
 @pytest.mark.parametrize("shape", [(3, 4), (300, 250)])
+@pytest.mark.sweep
 def test_every_dtype_bit_for_bit(shape, dtype, mode, x64, monkeypatch):
     monkeypatch.setattr(cpu, "_IN_CACHE", 0)
     bits = np.random.default_rng(0).integers(
@@ -175,6 +177,7 @@ def test_linear_transpose(mode):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("width", [2, (1, 2)])
+@pytest.mark.sweep
 def test_a_sharded_axis(width, mode, make_mesh):
     x, expected = normal(8), jax.grad(lambda x: (jnp.pad(x, width, mode) ** 3).sum())(normal(8))
     make_mesh("Explicit")

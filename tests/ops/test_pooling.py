@@ -44,6 +44,7 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sweep
 def test_max_pool_with_ties_and_infinities(seed):
     x, window = random_case(seed)
     x[x == 2] = np.inf if seed % 2 else 2
@@ -57,6 +58,7 @@ def test_max_pool_with_ties_and_infinities(seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sweep
 def test_avg_pool(seed):
     x, window = random_case(seed)
     ours, theirs = (lambda x, f=f: f(x, *window, seed % 2 == 0) for f in (jaxops.avg_pool, mean))

@@ -256,6 +256,7 @@ def second_orders(fn, *args):
 
 
 @pytest.mark.parametrize("transformations", [first_orders, second_orders])
+@pytest.mark.sweep
 def test_transformations(row, transformations):
     actual, expected = (
         jax.jit(transformations, static_argnums=0)(fn, *arguments(row)) for fn in row[:2]
@@ -264,12 +265,14 @@ def test_transformations(row, transformations):
 
 
 @pytest.mark.parametrize("name", ["prelu", "mse_criterion", "pad_reflect"])
+@pytest.mark.sweep
 def test_check_op_passes(name):
     """A few rows. The other tests hold every row to a closer reference."""
     check_op(TABLE[name].op, *arguments(TABLE[name]))
 
 
 @pytest.mark.parametrize("kind", ["Explicit", "Auto", "shard_map"])
+@pytest.mark.sweep
 def test_on_a_mesh(row, kind, make_mesh):
     args, cotangent, expected = arguments(row), uneven_cotangent(row), expected_value_and_grads(row)
     make_mesh("Auto" if kind == "Auto" else "Explicit")
@@ -287,6 +290,7 @@ def test_on_a_mesh(row, kind, make_mesh):
     assert collectives <= ({"all-reduce"} if row.parameters else set())
 
 
+@pytest.mark.sweep
 def test_exports_for_every_platform(row):
     both = jax.jit(functools.partial(value_and_grads, row.op))
     exported = jax.export.export(both, platforms=("cpu", "cuda", "tpu"))(*arguments(row))
@@ -301,6 +305,7 @@ def test_saves_at_most_one_array_like_its_input(row):
     assert sum(x.nbytes for x in saved) <= args[0].nbytes
 
 
+@pytest.mark.sweep
 def test_export_with_a_symbolic_batch(row):
     cotangent, args = uneven_cotangent(row), arguments(row)
     batch = jax.export.symbolic_shape("batch")

@@ -89,6 +89,7 @@ LOOPED = {
 
 @pytest.mark.parametrize("way", ["gradient of vmap", "vmap of gradient"])
 @pytest.mark.parametrize("name", BATCHED | LOOPED)
+@pytest.mark.sweep
 def test_vmap_gives_what_a_loop_gives(name, way):
     apply, params, _, calls = counted((BATCHED | LOOPED)[name]())
     x, keys = normal(3, 2, 3, 4), jax.random.split(KEY, 3)

@@ -149,6 +149,7 @@ HIGHER = {
 
 @pytest.mark.parametrize("name", HIGHER)
 @pytest.mark.parametrize("loops", [False, True], ids=["batched", "looped"])
+@pytest.mark.sweep
 def test_higher_orders(name, loops):
     def fn(x, w):
         if loops:

@@ -60,6 +60,7 @@ def test_a_failed_trial_run_names_the_remedy():
     np.testing.assert_array_equal(jax.jit(jax.vmap(op))(X), [8, np.nan, 18])
 
 
+@pytest.mark.heavy
 def test_an_element_may_fail_in_a_worker_process():
     pytest.importorskip("cloudpickle")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
