@@ -137,8 +137,8 @@ def softsign(x: ArrayLike) -> Array:
     """`x / (1 + |x|)`. Saves the input."""
 
     def value(x: Array) -> Array:
-        x = _floor(_cap(x))  # The other order would become a clamp, which loses a NaN.
-        return x / (1 + jnp.abs(x))
+        # Two bounds in a row can lose a NaN, so the denominator starts from `x` again.
+        return _cap(_floor(x)) / _cap(1 + jnp.abs(x))
 
     def slope(x: Array) -> Array:
         return jnp.square(1 / (1 + jnp.abs(x)))

@@ -269,6 +269,15 @@ def test_a_sum_keeps_a_nan(dtype, x64):
     assert [name for name, total in sums.items() if not jnp.isnan(total).all()] == []
 
 
+@pytest.mark.parametrize("inner", ["relu", "softsign", "silu"])
+@pytest.mark.parametrize("outer", ["relu", "softsign", "silu"])
+def test_a_sum_keeps_a_nan_through_two_activations(outer, inner):
+    """That library takes these in whole, and merges a minimum with a maximum before it."""
+    x = np.ones((100, 100), np.float32)
+    x[:, 3] = np.nan
+    assert jnp.isnan(jax.jit(lambda x: operator(outer)(operator(inner)(x)).sum(1))(x)).all()
+
+
 @pytest.mark.parametrize("name", EXACT)
 def test_second_derivative(name):
     x = in_domain(
