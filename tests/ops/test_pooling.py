@@ -65,6 +65,23 @@ def test_avg_pool(seed):
     assert_same_function(ours, theirs, x + normal(*x.shape))
 
 
+@pytest.mark.parametrize("on_a_mesh", [False, True])
+@pytest.mark.parametrize(
+    ("size", "stride"),
+    [((2, 2), (2, 2)), ((1, 30), (1, 30)), ((20, 60), (1, 1)), ((3, 40), (1, 5))],
+)
+def test_a_maximum_keeps_a_nan_in_any_window(size, stride, on_a_mesh, make_mesh):
+    """Before JAX 0.12.1, XLA's own loses it where the windows tile a large array."""
+    x, window = normal(4, 20, 60, 4), (size, stride, "VALID")
+    x[1, 4, 5, 2], x[2, 0, 0, 0], x[2, 0, 1, 0] = np.nan, np.inf, -np.inf
+    has_nan = np.asarray(mean(np.float32(np.isnan(x)), *window)) > 0
+    expected = np.where(has_nan, np.nan, maximum(x, *window))
+    if on_a_mesh:
+        make_mesh("Auto")
+        x = jax.device_put(x, jax.P("i"))
+    np.testing.assert_array_equal(jax.jit(lambda x: jaxops.max_pool(x, *window))(x), expected)
+
+
 @pytest.mark.parametrize("pool", [jaxops.max_pool, jaxops.avg_pool])
 def test_a_nan_reaches_only_its_windows(pool):
     x, window = normal(2, 20, 20, 3), ((3, 3), (2, 2), "SAME")

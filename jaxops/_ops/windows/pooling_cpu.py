@@ -20,6 +20,8 @@ _SMALL = 1 << 10
 _LARGEST_WINDOW = 27
 """Each tap lengthens the program, so a larger window is pooled along one axis at a time."""
 
+_LIBRARY_KEEPS_NAN = jax.__version_info__ >= (0, 12, 1)
+
 
 class Window(NamedTuple):
     """It has an entry for every axis, as for `lax.reduce_window`."""
@@ -53,7 +55,15 @@ def suits(x: Any, y: Any, window: Window) -> bool:
 
 def fuses(window: Window) -> bool:
     """Whether XLA's own maximum is better: it joins the convolution before it."""
-    return jax.__version_info__ >= (0, 12) and window.sizes == window.strides
+    return _LIBRARY_KEEPS_NAN and window.sizes == window.strides
+
+
+def loses_nan(x: Any, y: Any, window: Window) -> bool:
+    """Whether XLA's own maximum may. It hands windows that tile a large array to a library."""
+    axes = zip(window.sizes, window.strides, y.shape, strict=True)
+    tiles = all(size == stride or count == 1 for size, stride, count in axes)
+    is_small = isinstance(x.size, int) and x.size <= _SMALL
+    return tiles and not is_small and not _LIBRARY_KEEPS_NAN
 
 
 def _taps(x: Array, window: Window, fill: float) -> list[Array]:
