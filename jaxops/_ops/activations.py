@@ -9,7 +9,6 @@ and store it until the backward pass; a barrier would stop that too, but also st
 
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -20,9 +19,11 @@ from jaxops._ops.arrays import compiled
 from jaxops._ops.elementary import (
     clamp,
     exp_negated,
+    exp_negative,
     exp_underflowing,
     exp_within,
     expm1_negative,
+    negative_part,
     quotient,
     reach,
 )
@@ -30,21 +31,13 @@ from jaxops._ops.elementwise import Masked, activation
 from jaxops._ops.tuning import bounded
 
 
-@jax.custom_jvp
-def _negative_part(x: Array) -> Array:
-    """Unlike a clamp, this keeps its whole slope at 0, for higher orders."""
-    return lax.min(x, np.zeros((), x.dtype))
-
-
-_negative_part.defjvps(lambda tangent, _, x: jnp.where(x > 0, 0, tangent))
-
-
 def _positive_part(x: Array) -> Array:
     # Not `where`: JAX would lift its array of zeros out of a scan, and store it.
     return lax.max(x, np.zeros((), x.dtype))
 
 
-_rectify = bounded(lax.max, 0)
+# Alone, `relu` is short enough that a reduction takes it in.
+_rectify = bounded(lax.max, 0, may_clamp=True)
 
 
 @compiled()
@@ -129,7 +122,9 @@ def log_sigmoid(x: ArrayLike) -> Array:
     )
 
 
-_cap, _floor = bounded(lax.min, 1e18), bounded(lax.max, -1e18)
+_HUGE = 1e18  # Adding 1 does not change it, even in float64.
+_at_most_huge = bounded(lax.min, _HUGE, may_clamp=False)
+_at_least_minus_huge = bounded(lax.max, -_HUGE, may_clamp=False)
 
 
 @compiled()
@@ -137,8 +132,8 @@ def softsign(x: ArrayLike) -> Array:
     """`x / (1 + |x|)`. Saves the input."""
 
     def value(x: Array) -> Array:
-        # Two bounds in a row can lose a NaN, so the denominator starts from `x` again.
-        return _cap(_floor(x)) / _cap(1 + jnp.abs(x))
+        # The numerator's two bounds in a row can lose a NaN. The denominator keeps it.
+        return _at_most_huge(_at_least_minus_huge(x)) / _at_most_huge(1 + jnp.abs(x))
 
     def slope(x: Array) -> Array:
         return jnp.square(1 / (1 + jnp.abs(x)))
@@ -245,8 +240,7 @@ def _elu(x: Array, alpha: ArrayLike) -> Array:
 
 
 def _elu_slope(x: Array, alpha: ArrayLike) -> Array:
-    tail = exp_within(jnp.maximum(_negative_part(x), reach(x).zero), is_light=True)
-    return jnp.where(x > 0, 1, alpha * tail)
+    return jnp.where(x > 0, 1, alpha * exp_negative(x))
 
 
 @compiled()
@@ -254,7 +248,7 @@ def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
     """`x` above 0, else `alpha * (exp(x) - 1)`. The slope at 0 is `alpha`. Saves the input."""
 
     def in_alpha(x: Array, _: Array) -> Masked:
-        return Masked(~(x > 0), expm1_negative(_negative_part(x)))
+        return Masked(~(x > 0), expm1_negative(negative_part(x)))
 
     return activation(
         "elu", x, value=_elu, slope=_elu_slope, parameters={"alpha": (alpha, in_alpha)}

@@ -4,18 +4,16 @@ The coefficients are minimax fits for float32. Float64 takes the library's funct
 are evaluated in pairs of terms: one long chain would leave the CPU waiting on each step.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxops._ops.tuning import tuned_or_plain
+from jaxops._ops.tuning import tuned_or_plain, with_rule
 
 _LN2 = math.log(2)
 # (2**f - 1) / f on [-1/2, 1/2]: for 2**f to 0.8 eps, and for 2**f - 1 to 3.7 eps.
@@ -81,16 +79,11 @@ def _plain_exp(x: Array) -> Array:
     return jnp.where(x < reach(x).zero + 0.3, 0, lax.exp(x))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def exp_within(x: Array, is_light: bool = False) -> Array:
     """`exp(x)`, for `x` within its `reach`."""
-    return tuned_or_plain(_exp, _plain_exp, x, is_light)
-
-
-@exp_within.defjvp
-def _(is_light: bool, inputs: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
-    result = exp_within(inputs[0], is_light)
-    return result, result * tangents[0]
+    return tuned_or_plain(
+        _exp, _plain_exp, x, lambda tangent, result, _: result * tangent, is_light=is_light
+    )
 
 
 def _exp_underflowing(x: Array) -> Array:
@@ -108,7 +101,7 @@ def _exp_negated(x: Array) -> Array:
 
 def exp_negated(x: Array, is_light: bool = False) -> Array:
     """`exp(-x)`, for any `x`. It has no slope, and its plain form no clamp."""
-    return tuned_or_plain(_exp_negated, _plain_exp_negated, x, is_light)
+    return tuned_or_plain(_exp_negated, _plain_exp_negated, x, is_light=is_light)
 
 
 def _plain_exp_negated(x: Array) -> Array:
@@ -120,13 +113,25 @@ def _expm1(x: Array) -> Array:
     return (scale * r) * _polynomial(r, _doubled_in_base_e(_EXP2M1)) + (2 * scale - 1)
 
 
-@jax.custom_jvp
+def negative_part(x: Array) -> Array:
+    """`min(x, 0)`. Unlike a clamp, this keeps its whole slope at 0, for higher orders."""
+    return with_rule(
+        lambda x: lax.min(x, np.zeros((), x.dtype)),
+        x,
+        lambda tangent, _, x: jnp.where(x > 0, 0, tangent),
+    )
+
+
+def exp_negative(x: Array) -> Array:
+    """`exp(min(x, 0))`."""
+    return exp_within(jnp.maximum(negative_part(x), reach(x).zero), is_light=True)
+
+
 def expm1_negative(x: Array) -> Array:
     """`expm1(x)`, for `x` up to 0."""
-    return tuned_or_plain(_expm1, lax.expm1, x, is_light=True)
-
-
-expm1_negative.defjvps(lambda tangent, _, x: exp_within(jnp.maximum(x, reach(x).zero)) * tangent)
+    return tuned_or_plain(
+        _expm1, lax.expm1, x, lambda tangent, _, x: exp_negative(x) * tangent, is_light=True
+    )
 
 
 def _log1p_exp(x: Array) -> Array:
@@ -149,21 +154,17 @@ def _sigmoid(x: Array) -> Array:
     return odds / (1 + odds)
 
 
-@jax.custom_jvp
 def sigmoid(x: Array) -> Array:
-    return tuned_or_plain(_sigmoid, lax.logistic, x, is_light=True)
+    def rule(tangent: Array, result: Array, x: Array) -> Array:
+        return result * sigmoid(-x) * tangent
+
+    return tuned_or_plain(_sigmoid, lax.logistic, x, rule, is_light=True)
 
 
-sigmoid.defjvps(lambda tangent, result, x: result * sigmoid(-x) * tangent)
-
-
-@jax.custom_jvp
 def quotient(a: Array, b: Array) -> Array:
-    """`a / b`. JAX's own derivative of that squares `b`, and overflows."""
-    return a / b
-
-
-quotient.defjvps(lambda da, _, a, b: quotient(da, b), lambda db, q, a, b: -q * quotient(db, b))
+    """`a / b`. JAX's own derivative in `b` squares it, and overflows, so a factor of 1 has that."""
+    one = with_rule(jnp.ones_like, b, lambda tangent, one, b: -one * quotient(tangent, b))
+    return a / lax.stop_gradient(b) * one
 
 
 def _bell(a: Array) -> Array:
@@ -181,12 +182,16 @@ def normal_tail(a: Array) -> Array:
     return _bell(a) * _tail_over_bell(a)
 
 
-@jax.custom_jvp
-def normal_tail_slope(a: Array) -> Array:
-    """The slope of `a * normal_tail(a)`."""
+def _normal_tail_slope(a: Array) -> Array:
     if a.dtype != np.float32:
         return normal_tail(a) - _bell(a) * a * (2 * math.pi) ** -0.5
     return _bell(a) * (_tail_over_bell(a) - a * (2 * math.pi) ** -0.5)
 
 
-normal_tail_slope.defjvps(lambda da, _, a: da * (_bell(a) * (a * a - 2) * (2 * math.pi) ** -0.5))
+def normal_tail_slope(a: Array) -> Array:
+    """The slope of `a * normal_tail(a)`."""
+    return with_rule(
+        _normal_tail_slope,
+        a,
+        lambda tangent, _, a: tangent * (_bell(a) * (a * a - 2) * (2 * math.pi) ** -0.5),
+    )

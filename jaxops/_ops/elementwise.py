@@ -13,7 +13,7 @@ from jax import Array
 from jaxops._core.autodiff import differentiable
 from jaxops._ops import arrays
 from jaxops._ops.arrays import convert, widen
-from jaxops._ops.tuning import in_one_loop, stored
+from jaxops._ops.tuning import in_one_loop, stored, with_rule
 
 Formula = Callable[..., Array]
 
@@ -50,8 +50,8 @@ def activation(
         fusible_value: The value in operations that a reduction can take whole, for calls that are
             not differentiated. Where JAX's formula is such, any other loses to it before a sum.
         saves: The one array that the backward pass keeps.
-        cost: Formulas that are not short must stay in one loop. With an exponential, the backward
-            pass computes a second, so a differentiated result is stored: there will be no third.
+        cost: Unless short, `value` and `slope` each stay in one loop. With an exponential, backward
+            computes a second, so a differentiated result is stored: there will be no third.
         keeps_integers: `value` maps integers to integers.
         holomorphic: Both formulas hold for complex numbers too.
         parameters: For each, the argument and the value's derivative in it, `(x, *parameters)`.
@@ -95,16 +95,22 @@ def activation(
             for gradient, like in zip(gradients, types, strict=True)
         ]
 
-    def forward(x: Array, *arguments: Array) -> Array:
-        formula = fusible_value or functools.partial(evaluate, value)
-        return arrays.typed_like(formula(widen(x), *arguments), x)
+    def apply(formula: Formula, x: Array, *arguments: Array) -> Array:
+        if arguments or saves == "output":  # JAX's own derivative of these formulas is right too.
+            return arrays.typed_like(formula(widen(x), *arguments), x)
+        y = with_rule(formula, widen(x), lambda tangent, _, x: _times(tangent, slope(x)))
+        return arrays.typed_like(y, x)
 
-    def in_derivatives(x: Array, *arguments: Array) -> Array:
-        y = arrays.typed_like(evaluate(value, widen(x), *arguments), x)
+    def forward(*inputs: Array) -> Array:
+        return apply(fusible_value or functools.partial(evaluate, value), *inputs)
+
+    def in_derivatives(*inputs: Array) -> Array:
+        y = apply(functools.partial(evaluate, value), *inputs)
         return stored(y) if cost == "exponential" else y
 
-    other = None if cost == "short" else in_derivatives
-    return differentiable(forward, save, backward, in_derivatives=other)(x, *arguments)
+    if fusible_value or cost == "exponential":
+        return differentiable(forward, save, backward, in_derivatives=in_derivatives)(x, *arguments)
+    return differentiable(forward, save, backward)(x, *arguments)
 
 
 def _times(grad: Array, slope: Array | Masked) -> Array:

@@ -1,4 +1,8 @@
-"""Choosing between an elementwise formula tuned for the CPU and the library's own."""
+"""Choosing, at lowering, between an elementwise formula tuned for the CPU and the library's own.
+
+The primitive also carries a derivative rule. `jax.custom_jvp` would not do: JAX 0.10 drops its rule
+inside a `scan`, and a second derivative then goes through the formula itself.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +11,14 @@ import jax
 import numpy as np
 from jax import Array, lax
 from jax.extend import core
-from jax.interpreters import batching
+from jax.interpreters import ad, batching
 
 from jaxops._core.platforms import lower_by_platform
-from jaxops._ops.arrays import unfused
+from jaxops._ops.arrays import is_float, unfused
 
 Formula = Callable[[Array], Array]
+TangentRule = Callable[[Array, Array, Array], Array]
+"""`rule(tangent, result, x)` gives the result's tangent."""
 
 _SMALL = 512
 # Older versions split a polynomial's loop between threads from 2,000 elements on, at a loss.
@@ -21,45 +27,73 @@ _MEDIUM = 1 << 15 if jax.__version_info__ < (0, 12, 2) else _SMALL
 _choice_p = core.Primitive("jaxops_tuned")
 
 
-def tuned_or_plain(tuned: Formula, plain: Formula, x: Array, is_light: bool = False) -> Array:
-    """`tuned(x)` for float32 on a CPU, unless it is tiny, and else `plain(x)`. It has no slope.
+def tuned_or_plain(
+    tuned: Formula,
+    plain: Formula,
+    x: Array,
+    rule: TangentRule | None = None,
+    *,
+    is_light: bool = False,
+) -> Array:
+    """`tuned(x)` for float32 on a CPU, unless it is tiny, and else `plain(x)`.
 
     Accelerators have the elementary functions in hardware. On a CPU, XLA runs a program on the
     caller's thread if it counts under 1,000 operations, among which those functions are free; a
-    polynomial would cost a tiny array a change of thread. It would cost a medium one too, where
-    the formula around it `is_light`: so short that XLA would else keep its loop on one thread.
+    polynomial would cost a tiny array a change of thread.
+
+    Args:
+        rule: Without one, the result must be part of a formula that has a rule.
+        is_light: With `plain`, the whole activation is so short that XLA keeps a medium array on
+            one thread. Medium arrays then get `plain` too.
     """
-    if x.dtype != np.float32:
-        return plain(x)
-    return _choice_p.bind(x, tuned=tuned, plain=plain, splits=True, is_light=is_light)
+    tuned = tuned if x.dtype == np.float32 else plain
+    return _choice_p.bind(x, tuned=tuned, plain=plain, rule=rule, is_light=is_light)
 
 
-def _hint(on_cpu: Formula, splits: bool) -> Formula:
-    """The identity, written as `on_cpu` to steer XLA's fusion there."""
-    identity = jax.custom_jvp(
-        lambda y: _choice_p.bind(y, tuned=on_cpu, plain=_unchanged, splits=splits)
-    )
-    identity.defjvps(lambda tangent, *_: tangent)
-    return identity
+def with_rule(formula: Formula, x: Array, rule: TangentRule) -> Array:
+    """`formula(x)`, whose derivative comes from `rule`."""
+    return _choice_p.bind(x, tuned=formula, plain=formula, rule=rule)
 
 
-def bounded(extremum: Callable[[Any, Any], Array], bound: float) -> Formula:
-    """`extremum(x, bound)`, in a form that a reduction takes in, NaN included. It has no slope.
+def bounded(extremum: Callable[[Any, Any], Array], bound: float, *, may_clamp: bool) -> Formula:
+    """`extremum(x, bound)`, in a form that keeps a NaN inside a large reduction. It has no rule.
 
-    Before JAX 0.12.1, a minimum or maximum in XLA's library for reductions gives its second operand
-    where either is NaN. Without the barrier, XLA would move the bound there.
+    Before JAX 0.12.1, a minimum or maximum in XLA's CPU library for reductions gives its second
+    operand where either is NaN. So the bound comes first, and is disguised, or XLA would swap them.
+
+    Args:
+        may_clamp: XLA may merge this with the opposite bound next to it. The result is a clamp,
+            which keeps a NaN but stays outside the reduction.
     """
+    disguised = _round_to_own_width if may_clamp else lax.optimization_barrier
 
     def plain(x: Array) -> Array:
         return extremum(x, np.asarray(bound, x.dtype))
 
     def bound_first(x: Array) -> Array:
-        return extremum(lax.optimization_barrier(np.asarray(bound, x.dtype)), x)
+        return extremum(disguised(np.asarray(bound, x.dtype)), x)
 
-    return lambda x: _choice_p.bind(x, tuned=bound_first, plain=plain, splits=True)
+    def apply(x: Array) -> Array:
+        return _choice_p.bind(x, tuned=bound_first, plain=plain) if is_float(x) else plain(x)
+
+    return apply
 
 
-def _round_to_own_width(y: Array) -> Array:
+def in_one_loop(y: Array) -> Array:
+    """`y`, whose formula a reduction that follows it will not break up.
+
+    On a CPU, XLA hands a reduction to a library, with as much of its operand's formula as that
+    library knows, and stores every value on the border. It can also lose a NaN: see `bounded`.
+    """
+    return _choice_p.bind(y, tuned=_round_to_own_width, plain=_unchanged, rule=_unchanged)
+
+
+def stored(y: Array) -> Array:
+    """`y`, computed once. XLA would repeat its formula for each reader, and each offset."""
+    return _choice_p.bind(y, tuned=_through_memory, plain=_unchanged, rule=_unchanged, splits=False)
+
+
+def _round_to_own_width(y: Any) -> Array:
     width = np.finfo(y.dtype)
     return lax.reduce_precision(y, width.nexp, width.nmant)
 
@@ -68,19 +102,8 @@ def _through_memory(y: Array) -> Array:
     return unfused(lax.optimization_barrier, y)  # JAX would skip a call that does nothing.
 
 
-def _unchanged(y: Array) -> Array:
+def _unchanged(y: Array, *_: Array) -> Array:
     return y
-
-
-in_one_loop = _hint(_round_to_own_width, splits=True)
-"""Its argument, whose formula a reduction that follows it will not break up.
-
-On a CPU, XLA hands a reduction to a library, with as much of its operand's formula as that library
-knows, and stores every value on the border. Its maximum can also lose a NaN: see `bounded`.
-"""
-
-stored = _hint(_through_memory, splits=False)
-"""Its argument, computed once. XLA would repeat its formula for each reader, and each offset."""
 
 
 def _plain(x: Array, *, plain: Formula, **_: Any) -> Array:
@@ -92,7 +115,7 @@ def _tuned(x: Array, *, tuned: Formula, **_: Any) -> Array:
 
 
 def _on_cpu(
-    x: Any, *, on_one_device: bool, splits: bool, is_light: bool = False, **_: Any
+    x: Any, *, on_one_device: bool, splits: bool = True, is_light: bool = False, **_: Any
 ) -> Callable[..., Array]:
     """`splits` says whether the compiler can split the tuned formula over a mesh."""
     largest_plain = _MEDIUM if is_light else _SMALL
@@ -102,5 +125,6 @@ def _on_cpu(
 
 _choice_p.def_impl(_plain)
 _choice_p.def_abstract_eval(lambda x, **_: x)
+ad.defjvp2(_choice_p, lambda tangent, result, x, rule, **_: rule(tangent, result, x))
 batching.defvectorized(_choice_p)
 lower_by_platform(_choice_p, _plain, _on_cpu)

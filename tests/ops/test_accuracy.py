@@ -130,8 +130,9 @@ TINY, LARGE = 256, 140_000
 
 @functools.partial(jax.jit, static_argnums=0)
 def both_passes(name, x):
+    """The value, the slope, and the value of a call that is not differentiated."""
     value, pullback = jax.vjp(operator(name), x)
-    return value, pullback(jnp.ones_like(value))[0]
+    return value, pullback(jnp.ones_like(value))[0], operator(name)(x)
 
 
 def in_arrays_of(size, fn, x):
@@ -142,12 +143,13 @@ def in_arrays_of(size, fn, x):
 
 
 def value_and_slope(name, x):
-    """Each twice: tiny arrays take the formulas that accelerators do, and large ones the CPU's."""
-    results = [
-        in_arrays_of(size, functools.partial(both_passes, name), x) for size in (TINY, LARGE)
-    ]
-    assert np.asarray(results).dtype == x.dtype
-    return np.swapaxes(results, 0, 1).astype(float)
+    """A row for each form: tiny arrays take the one that accelerators do, large ones the CPU's."""
+    results = np.asarray(
+        [in_arrays_of(size, functools.partial(both_passes, name), x) for size in (TINY, LARGE)]
+    )
+    assert results.dtype == x.dtype
+    values, slopes, plain_values = np.swapaxes(results, 0, 1).astype(float)
+    return np.concatenate([values, plain_values]), slopes
 
 
 def assert_within_bound(name, x, exact):
@@ -217,7 +219,6 @@ def test_float32_densely(name):
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 @pytest.mark.parametrize("name", EXACT)
-@pytest.mark.sweep
 def test_every_half_precision_number(name, dtype):
     x = np.arange(2**16, dtype=np.uint16).view(dtype)
     with np.errstate(invalid="ignore"):
@@ -255,8 +256,9 @@ LIMITS = dict.fromkeys(
 def test_limits_and_nan(name, dtype, x64):
     value, slope = value_and_slope(name, np.array([-INF, INF, np.nan], dtype))
     rtol = float(jnp.finfo(dtype).eps) if name == "selu" else 0
-    for limits in zip(value[:, :2], slope[:, :2], strict=True):
-        np.testing.assert_allclose(limits, np.array(LIMITS[name], dtype).astype(float), rtol)
+    for rows, limits in zip((value, slope), np.array(LIMITS[name], dtype), strict=True):
+        for row in rows:
+            np.testing.assert_allclose(row[:2], limits.astype(float), rtol)
     assert np.isnan(value[:, 2]).all()
 
 
@@ -278,6 +280,37 @@ def test_a_sum_keeps_a_nan_through_two_activations(outer, inner):
     assert jnp.isnan(jax.jit(lambda x: operator(outer)(operator(inner)(x)).sum(1))(x)).all()
 
 
+def test_a_sum_keeps_a_nan_through_relu_and_a_minimum():
+    x = np.ones((100, 100), np.float32)
+    x[:, 3] = np.nan
+    assert jnp.isnan(jax.jit(lambda x: jaxops.relu(jnp.minimum(x, 6)).sum(1))(x)).all()
+    assert jnp.isnan(jax.jit(lambda x: jnp.minimum(jaxops.relu(x), 6).sum(1))(x)).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "order"),
+    [*((name, 2) for name in ("relu", "softplus", "silu", "gelu_exact", "elu")), ("mish", 3)],
+)
+def test_higher_orders_through_a_scan(name, order):
+    """JAX 0.10 drops a `custom_jvp` rule there, and these formulas fail at 0 or in a tail."""
+    op, x = operator(name), np.array([-200, -12, -1, 0, 1, 12, 200], np.float32)
+
+    def derivative(twice):
+        result = lambda x: jnp.sin(twice(x))  # noqa: E731
+        for _ in range(order):
+            result = jax.grad(lambda x, result=result: result(x).sum())
+        return jax.jit(result)(x)
+
+    scanned = derivative(lambda x: jax.lax.scan(lambda x, _: (op(x), None), x, length=2)[0])
+    np.testing.assert_allclose(scanned, derivative(lambda x: op(op(x))), 1e-4, 1e-5, False)
+
+
+def test_relu_of_integers_that_are_being_differentiated():
+    whole = jax.custom_vjp(lambda x: jnp.asarray(x, int))
+    whole.defvjp(lambda x: (whole(x), None), lambda _, grad: (None,))
+    assert jax.grad(lambda x: x * jaxops.relu(whole(x)).astype(x.dtype))(2.5) == 2
+
+
 @pytest.mark.parametrize("name", EXACT)
 def test_second_derivative(name):
     x = in_domain(
@@ -292,7 +325,8 @@ def test_second_derivative(name):
 
 
 def test_cases_that_other_libraries_get_wrong():
-    assert value_and_slope("gelu", np.array(256, np.float16)).tolist() == [[256, 256], [1, 1]]
+    values, slopes = value_and_slope("gelu", np.array(256, np.float16))
+    assert (set(values), set(slopes)) == ({256}, {1})
     slopes = value_and_slope("elu", np.array([-20, 100], np.float32))[1]
     np.testing.assert_allclose(slopes, [[2.0612e-9, 1]] * 2, rtol=3e-5)
 
