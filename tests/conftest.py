@@ -29,8 +29,8 @@ def pytest_collection_modifyitems(items):
     """Marks all but a fixed quarter of each sweep as heavy."""
     sweeps = collections.defaultdict(list)
     for item in items:
-        if item.get_closest_marker("sweep"):
-            sweeps[item.function].append(item)
+        for marker in item.iter_markers("sweep"):
+            sweeps[marker.args or item.function].append(item)
     for cases in sweeps.values():
         for case in random.Random(0).sample(cases, len(cases) * 3 // 4):
             case.add_marker("heavy")
@@ -74,7 +74,7 @@ def x64():
         yield
 
 
-@pytest.fixture(params=["auto", "pure_callback"])
+@pytest.fixture(params=["auto", pytest.param("pure_callback", marks=pytest.mark.sweep("fallback"))])
 def transport(request):
     return request.param
 

@@ -205,6 +205,7 @@ np.testing.assert_array_equal(jaxops.pad(x, 2, "reflect"), np.pad(x, 2, "reflect
 """
 
 
+@pytest.mark.heavy
 def test_without_jaxs_undocumented_hooks():
     run_script(WITHOUT_HOOKS)
 
@@ -235,6 +236,7 @@ with pytest.raises(Exception, match='"cpu" is listed in .* JAX_PLATFORMS'):
 """
 
 
+@pytest.mark.heavy
 def test_a_process_whose_platforms_leave_out_the_cpu():
     """As with `JAX_PLATFORMS=cuda`. Without a GPU, a CPU under another name stands in for one."""
     platform = "cuda" if jax.default_backend() == "gpu" else "stand_in"

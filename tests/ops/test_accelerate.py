@@ -65,6 +65,7 @@ def left_to_xla(fn, *args):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sweep
 def test_it_reaches_inside(name):
     def both(fn):
         return fn if name == "grad" else functools.partial(value_and_grads, fn)
@@ -138,6 +139,7 @@ def test_outside_jit_nothing_compiles_twice():
     assert not events
 
 
+@pytest.mark.heavy
 def test_equinox_with_batch_norm_and_dropout():
     keys = jax.random.split(jax.random.key(0), 6)
     model, state = eqx.nn.make_with_state(eqx.nn.Sequential)(
@@ -165,6 +167,7 @@ def test_equinox_with_batch_norm_and_dropout():
     assert_close(step(jaxops.accelerate(loss)), step(loss))
 
 
+@pytest.mark.heavy
 def test_flax_linen_with_batch_norm_and_dropout():
     nn = pytest.importorskip("flax.linen")
 

@@ -87,5 +87,6 @@ def check(case):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+@pytest.mark.sweep
 def test_matches_the_frameworks(case, x64):
     check(case)

@@ -184,7 +184,13 @@ def test_the_table_reaches_the_tuned_forms(name, mark):
     assert mark in both.trace(*arguments(TABLE[name])).lower(lowering_platforms=("cpu",)).as_text()
 
 
-@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64])
+OTHER_FLOATS = [
+    pytest.param(dtype, marks=pytest.mark.sweep)
+    for dtype in (jnp.float16, jnp.bfloat16, jnp.float64)
+]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, *OTHER_FLOATS])
 def test_value_and_gradients(row, dtype, x64):
     args, cotangent = arguments(row, dtype), uneven_cotangent(row).astype(dtype)
     actual = both_passes(row.op, cotangent, *args)
