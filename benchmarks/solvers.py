@@ -1,6 +1,6 @@
 """Solvers and simulators: batches on other processes, and products that share a factorisation."""
 
-import atexit
+import contextlib
 import functools
 import importlib.util
 import multiprocessing
@@ -21,28 +21,29 @@ from benchmarks.race import OURS, Case, Contender
 SIDE, PARAMETERS = 100, 5
 
 
-@functools.cache
 def _pool() -> Executor:
     return ProcessPoolExecutor(2, multiprocessing.get_context("spawn"))
 
 
-@functools.cache
-def _dask() -> Executor:
+@contextlib.contextmanager
+def _dask() -> Iterator[Executor]:
     from distributed import Client
 
-    client = Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
-    atexit.register(client.close)
-    return client.get_executor()
+    with Client(
+        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+    ) as client:
+        yield client.get_executor()
 
 
-def _batch(make: Any, count: int, seconds: float) -> dict[str, Contender]:
+def _batch(executor: Executor, count: int, seconds: float) -> dict[str, Contender]:
     """Times are for one element."""
-    executor, x = make(), ways.normal((count,))
+    x = ways.normal((count,))
     fn = functools.partial(simulator.simulate, steps=simulator.steps_for(seconds))
     ours, alone = (
         jaxops.custom_op(fn, signature="()->()", executor=pool) for pool in (executor, None)
     )
-    numbers, chunks = x.tolist(), {"chunksize": count // 16} if make is _pool else {}
+    numbers = x.tolist()
+    chunks = {"chunksize": count // 16} if isinstance(executor, ProcessPoolExecutor) else {}
     contenders = {
         OURS: ways.compiled(ours, x, steps=count),
         "one process": ways.compiled(alone, x, steps=count),
@@ -127,7 +128,9 @@ def solvers() -> Iterator[Case]:
     if importlib.util.find_spec("distributed") is not None:
         executors["Dask"] = _dask
     for name, make in executors.items():
-        yield Case(f"{name}, 128 calls of 5 ms", functools.partial(_batch, make, 128, 5e-3), name)
-        for count in (16, 4096):
-            build = functools.partial(_batch, make, count, 0)
-            yield Case(f"{name}, {count} empty calls", build, f"{name}, overhead")
+        with make() as executor:  # Even when idle, Dask's workers would slow later groups.
+            batch = functools.partial(_batch, executor)
+            yield Case(f"{name}, 128 calls of 5 ms", functools.partial(batch, 128, 5e-3), name)
+            for count in (16, 4096):
+                build = functools.partial(batch, count, 0)
+                yield Case(f"{name}, {count} empty calls", build, f"{name}, overhead")
