@@ -269,9 +269,8 @@ def selu(x: ArrayLike) -> Array:
 
 def _scaled(x: Array, slope: Array) -> Array:
     """`slope * x`, which stays 0 at infinity for a slope of 0."""
-    limit = jnp.where(slope == 0, 1, np.inf).astype(x.dtype)
-    # Selects, since a maximum of two variables takes several instructions to keep a NaN.
-    return slope * jnp.where(x < -limit, -limit, jnp.where(x > limit, limit, x))
+    # XLA removes the test where the slope is a constant other than 0.
+    return slope * jnp.where((slope == 0) & (jnp.abs(x) == np.inf), 0, x)
 
 
 def _leaky(name: str, x: ArrayLike, key: str, negative_slope: ArrayLike) -> Array:

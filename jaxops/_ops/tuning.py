@@ -89,8 +89,10 @@ def in_one_loop(y: Array) -> Array:
 
 
 def stored(y: Array) -> Array:
-    """`y`, computed once. XLA would repeat its formula for each reader, and each offset."""
-    return _choice_p.bind(y, tuned=_through_memory, plain=_unchanged, rule=_unchanged, splits=False)
+    """`y`, computed once if it is large. XLA would repeat its formula for each reader."""
+    return _choice_p.bind(
+        y, tuned=_through_memory, plain=_unchanged, rule=_unchanged, splits=False, is_light=True
+    )
 
 
 def _round_to_own_width(y: Any) -> Array:
