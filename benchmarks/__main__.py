@@ -3,43 +3,13 @@
 import argparse
 import dataclasses
 import json
+import multiprocessing
 import pathlib
 import re
+from concurrent.futures import ProcessPoolExecutor
 
-import jax
-
-from benchmarks import (
-    bridge,
-    convolution,
-    mxnet_custom,
-    neighbours,
-    networks,
-    operators,
-    pytorch,
-    report,
-    scaling,
-    solvers,
-)
-from benchmarks.race import race
-
-GROUPS = {
-    group.__name__: group
-    for group in (
-        bridge.bridge,
-        bridge.numba,
-        solvers.solvers,
-        pytorch.pytorch,
-        mxnet_custom.mxnet,
-        convolution.convolution,
-        convolution.models,
-        operators.activations,
-        operators.pad,
-        networks.networks,
-        neighbours.neighbours,
-        scaling.scaling,
-        operators.operators,
-    )
-}
+from benchmarks import report
+from benchmarks.groups import GROUPS, run
 
 
 def main() -> None:
@@ -56,15 +26,12 @@ def main() -> None:
     if unknown := set(options.groups) - set(GROUPS):
         parser.error(f"no group {', '.join(unknown)}. Choose from {', '.join(GROUPS)}.")
 
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
     options.output.mkdir(parents=True, exist_ok=True)
     results = []
     for group in options.groups or GROUPS:
-        print(f"\n{group}: {GROUPS[group].__doc__}")
-        for case in GROUPS[group]():
-            if options.match.search(case.name):
-                results.append(race(group, case))
-                print(report.line(results[-1]), flush=True)
+        # A new process, because what earlier groups leave behind slows PyTorch by a third.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            results += process.submit(run, group, options.match).result()
         # After each group, so that a long run that is interrupted keeps its figures.
         records = list(map(dataclasses.asdict, results))
         (options.output / "results.json").write_text(json.dumps(records))

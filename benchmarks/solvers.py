@@ -128,7 +128,7 @@ def solvers() -> Iterator[Case]:
     if importlib.util.find_spec("distributed") is not None:
         executors["Dask"] = _dask
     for name, make in executors.items():
-        with make() as executor:  # Even when idle, Dask's workers would slow later groups.
+        with make() as executor:
             batch = functools.partial(_batch, executor)
             yield Case(f"{name}, 128 calls of 5 ms", functools.partial(batch, 128, 5e-3), name)
             for count in (16, 4096):
