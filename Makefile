@@ -1,8 +1,8 @@
 # Each target sets up what it needs, in $(VENV).
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 JAX ?= jax
-TEST_EXTRAS ?= test,test-flax,test-torch
+TEST_EXTRAS ?= test,examples
 CUDA ?= cuda13
 # The test processes fill the cores, so more threads in each would only spin.
 ONE_THREAD = OMP_NUM_THREADS=1 XLA_FLAGS="--xla_cpu_parallel_codegen_split_count=1 $$XLA_FLAGS"

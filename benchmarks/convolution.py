@@ -264,6 +264,7 @@ def _race(
 
 def _cases(family: str, works: dict[str, Work], way: str, **options: Any) -> Iterator[Case]:
     for name, work in works.items():
+        work = work._replace(x=ways.filling_the_device(work.x))
         build = functools.partial(_race, work, way, **options)
         yield Case(f"{name}, {family}, {list(work.x)}", build, family)
 

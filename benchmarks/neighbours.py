@@ -13,8 +13,6 @@ from benchmarks.operators import OPERATORS
 from benchmarks.race import OURS, Case, Contender
 from benchmarks.ways import Function
 
-SHAPE = (610, 730)
-
 
 def _normalised(y: jax.Array) -> jax.Array:
     return (y - y.mean(-1, keepdims=True)) * lax.rsqrt(y.var(-1, keepdims=True) + 1e-5)
@@ -33,8 +31,8 @@ USES: dict[str, Callable[[Function, jax.Array], jax.Array]] = {
 }
 
 
-def _contenders(name: str, use: str, way: str) -> dict[str, Contender]:
-    op, x = OPERATORS[name], ways.normal(SHAPE)
+def _contenders(name: str, use: str, way: str, shape: tuple[int, ...]) -> dict[str, Contender]:
+    op, x = OPERATORS[name], ways.normal(shape)
     ours, theirs = (functools.partial(USES[use], fn) for fn in (op.ours, op.jax))
     cotangent = ways.normal(jax.eval_shape(theirs, x).shape)
     return {
@@ -44,9 +42,10 @@ def _contenders(name: str, use: str, way: str) -> dict[str, Contender]:
 
 def neighbours() -> Iterator[Case]:
     """Activations and pad before a reduction or a stencil, and twice in one program."""
+    shape = ways.filling_the_device((610, 730))
     names = ("relu", "sigmoid", "softsign", "hard_swish", "softplus", "elu", "silu", "gelu", "mish")
     for name, use, way in itertools.product(
         (*names, "exact gelu", "pad reflect", "pad edge"), USES, ("jit", "grad")
     ):
-        build = functools.partial(_contenders, name, use, way)
-        yield Case(f"{name}, {use}, {way}, float32{list(SHAPE)}", build, f"{use}, {way}")
+        build = functools.partial(_contenders, name, use, way, shape)
+        yield Case(f"{name}, {use}, {way}, float32{list(shape)}", build, f"{use}, {way}")

@@ -70,7 +70,7 @@ def _convolutions(mode: str, shape: tuple[int, ...], layout: str) -> dict[str, C
 
 def networks() -> Iterator[Case]:
     """Ten dense layers, whose floor has no activation; and four convolutions."""
-    sizes = ((8000, 24), (4000, 48), (2000, 96), (700, 200))
+    sizes = list(map(ways.filling_the_device, ((8000, 24), (4000, 48), (2000, 96), (700, 200))))
     smooth, others = ("gelu", "silu", "mish"), ("relu", "tanh", "sigmoid", "elu", "softplus")
     for scanned, name in itertools.product((True, False), smooth + others):
         form = "scanned" if scanned else "unrolled"

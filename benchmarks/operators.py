@@ -145,7 +145,8 @@ def _case(
 
 def operators() -> Iterator[Case]:
     """Every operator, called every way, at three sizes and in two dtypes."""
-    sizes = {"tiny": (2, 3, 4, 5), "medium": (6, 19, 23, 29), "large": (12, 37, 67, 71)}
+    sizes = {"tiny": (2, 3, 4, 5), "medium": (6, 19, 23, 29)}
+    sizes["large"] = ways.filling_the_device((12, 37, 67, 71))
     for (name, op), way, size, dtype in itertools.product(
         OPERATORS.items(), ways.WAYS, sizes, ("float32", "bfloat16")
     ):
@@ -158,7 +159,7 @@ def activations() -> Iterator[Case]:
         ("gelu", "exact gelu", "silu", "mish", "softplus", "elu"),
         ((1500, 1333), (24, 80, 41, 43), (5_000_011,)),
     ):
-        yield _case(name, OPERATORS[name], "grad", shape, family=name)
+        yield _case(name, OPERATORS[name], "grad", ways.filling_the_device(shape), family=name)
 
 
 def pad() -> Iterator[Case]:
@@ -172,7 +173,7 @@ def pad() -> Iterator[Case]:
         ((2, 6, 60, 70, 80), 2),
     ]
     for mode, (shape, width) in itertools.product(("reflect", "edge"), channels_first):
-        rank = len(shape) - 2
+        shape, rank = ways.filling_the_device(shape), len(shape) - 2
         first = _pad(mode, [(width, width)] * rank)
         yield _case(f"{mode} by {width}", first, "grad", shape, family=f"{rank}-D, channels first")
 

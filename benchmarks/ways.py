@@ -1,13 +1,12 @@
 """The ways that users call a function, as contenders."""
 
 import importlib.util
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from benchmarks.race import Contender
 
@@ -16,11 +15,16 @@ Function = Callable[..., Any]
 WAYS = ("eager", "eager grad", "jit", "grad", "vmap")
 LOOP_STEPS = 200
 
-_rng = np.random.default_rng(0)
+_seeds = itertools.count()
 
 
 def normal(shape: Sequence[int], dtype: Any = "float32") -> jax.Array:
-    return jnp.asarray(_rng.standard_normal(shape, np.float32).astype(jnp.dtype(dtype)))
+    return jax.random.normal(jax.random.key(next(_seeds)), shape).astype(dtype)
+
+
+def filling_the_device(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """An accelerator gets 31 times the rows, or only the launch of its kernels would be timed."""
+    return shape if jax.default_backend() == "cpu" else (31 * shape[0], *shape[1:])
 
 
 def can_race(package: str) -> bool:

@@ -10,12 +10,10 @@ import sysconfig
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
-
-T = TypeVar("T")
 
 MOST_OBJECTS = 50_000
 """A walk ends after this many, since a stray reference can lead to the whole heap."""
@@ -57,7 +55,7 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
-def _by_class(fn: Callable[[type], T]) -> Callable[[type], T]:
+def _by_class[T](fn: Callable[[type], T]) -> Callable[[type], T]:
     return functools.lru_cache(1024)(fn)
 
 

@@ -20,9 +20,6 @@ from jax.interpreters import mlir
 _BUFFER_TARGET = "xla_buffer_python_cpu_callback"
 _PARTIAL_EVAL = "jax.interpreters.partial_eval"
 
-QUEUES_CALLBACKS = jax.__version_info__ < (0, 12)
-"""Whether a program with a callback can wait in a CPU's queue while its caller goes on."""
-
 
 def _find(module: str, name: str) -> Any:
     try:

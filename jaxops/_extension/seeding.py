@@ -5,12 +5,10 @@ import ctypes
 import struct
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.random.mtrand import get_bit_generator
-
-T = TypeVar("T")
 
 # The default generator's 624 words and its position. They are read in place because
 # np.random.get_state costs as much as a whole small op.
@@ -36,7 +34,7 @@ def seeded(seed: list[int], exclusive: bool = True) -> Iterator[None]:
             np.random.set_state(state)
 
 
-def watch(body: Callable[[], T]) -> tuple[T, bool]:
+def watch[T](body: Callable[[], T]) -> tuple[T, bool]:
     """`body()`, and whether it moved the generator."""
     before = fingerprint()
     result = body()

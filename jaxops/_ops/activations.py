@@ -28,7 +28,7 @@ from jaxops._ops.elementary import (
     reach,
 )
 from jaxops._ops.elementwise import Masked, activation
-from jaxops._ops.tuning import bounded
+from jaxops._ops.tuning import tuned_or_plain
 
 
 def _positive_part(x: Array) -> Array:
@@ -36,15 +36,11 @@ def _positive_part(x: Array) -> Array:
     return lax.max(x, np.zeros((), x.dtype))
 
 
-# Alone, `relu` is short enough that a reduction takes it in.
-_rectify = bounded(lax.max, 0, may_clamp=True)
-
-
 @compiled()
 def relu(x: ArrayLike) -> Array:
     """`max(x, 0)`. The slope at 0 is 0. Saves a mask; integers stay integers."""
     return activation(
-        "relu", x, value=_rectify, slope=lambda x: x > 0, saves="slope", keeps_integers=True
+        "relu", x, value=_positive_part, slope=lambda x: x > 0, saves="slope", keeps_integers=True
     )
 
 
@@ -123,8 +119,12 @@ def log_sigmoid(x: ArrayLike) -> Array:
 
 
 _HUGE = 1e18  # Adding 1 does not change it, even in float64.
-_at_most_huge = bounded(lax.min, _HUGE, may_clamp=False)
-_at_least_minus_huge = bounded(lax.max, -_HUGE, may_clamp=False)
+
+
+def _bounded_in_two_steps(x: Array) -> Array:
+    """XLA would merge constant bounds into a clamp, which stays outside a reduction."""
+    low, high = lax.optimization_barrier((np.float32(-_HUGE), np.float32(_HUGE)))
+    return lax.min(lax.max(x, low), high)
 
 
 @compiled()
@@ -132,8 +132,8 @@ def softsign(x: ArrayLike) -> Array:
     """`x / (1 + |x|)`. Saves the input."""
 
     def value(x: Array) -> Array:
-        # The numerator's two bounds in a row can lose a NaN. The denominator keeps it.
-        return _at_most_huge(_at_least_minus_huge(x)) / _at_most_huge(1 + jnp.abs(x))
+        x = tuned_or_plain(_bounded_in_two_steps, lambda x: clamp(x, -_HUGE, _HUGE), x)
+        return x / (1 + jnp.abs(x))
 
     def slope(x: Array) -> Array:
         return jnp.square(1 / (1 + jnp.abs(x)))
@@ -156,12 +156,12 @@ def silu(x: ArrayLike) -> Array:
 
     def slope(x: Array) -> Array:
         x = clamp(x, reach(x).zero, reach(x).dominant)
-        return _gate_slope(exp_within(x, is_light=True), x)
+        return _gate_slope(exp_within(x), x)
 
     return activation(
         "silu",
         x,
-        value=lambda x: gated(x, exp_negated(x, is_light=True)),
+        value=lambda x: gated(x, exp_negated(x)),
         fusible_value=lambda x: gated(x, lax.exp(-x)),
         slope=slope,
         cost="exponential",

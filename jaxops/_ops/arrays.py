@@ -4,7 +4,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,8 @@ from jax import Array, lax
 
 from jaxops._core.jax_internals import not_inlined
 
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-def compiled(*static: str, inline: bool = False) -> Callable[[F], F]:
+def compiled[F: Callable[..., Any]](*static: str, inline: bool = False) -> Callable[[F], F]:
     """`jax.jit` for a public operator, so that an eager call is one kernel.
 
     Given an unknown keyword that is not an array, `jax.jit` alone would advise making it static.

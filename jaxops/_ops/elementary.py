@@ -79,11 +79,9 @@ def _plain_exp(x: Array) -> Array:
     return jnp.where(x < reach(x).zero + 0.3, 0, lax.exp(x))
 
 
-def exp_within(x: Array, is_light: bool = False) -> Array:
+def exp_within(x: Array) -> Array:
     """`exp(x)`, for `x` within its `reach`."""
-    return tuned_or_plain(
-        _exp, _plain_exp, x, lambda tangent, result, _: result * tangent, is_light=is_light
-    )
+    return tuned_or_plain(_exp, _plain_exp, x, lambda tangent, result, _: result * tangent)
 
 
 def _exp_underflowing(x: Array) -> Array:
@@ -99,9 +97,9 @@ def _exp_negated(x: Array) -> Array:
     return _exp(-clamp(x, -reach(x).infinite, -reach(x).zero))
 
 
-def exp_negated(x: Array, is_light: bool = False) -> Array:
+def exp_negated(x: Array) -> Array:
     """`exp(-x)`, for any `x`. It has no slope, and its plain form no clamp."""
-    return tuned_or_plain(_exp_negated, _plain_exp_negated, x, is_light=is_light)
+    return tuned_or_plain(_exp_negated, _plain_exp_negated, x)
 
 
 def _plain_exp_negated(x: Array) -> Array:
@@ -124,14 +122,12 @@ def negative_part(x: Array) -> Array:
 
 def exp_negative(x: Array) -> Array:
     """`exp(min(x, 0))`."""
-    return exp_within(jnp.maximum(negative_part(x), reach(x).zero), is_light=True)
+    return exp_within(jnp.maximum(negative_part(x), reach(x).zero))
 
 
 def expm1_negative(x: Array) -> Array:
     """`expm1(x)`, for `x` up to 0."""
-    return tuned_or_plain(
-        _expm1, lax.expm1, x, lambda tangent, _, x: exp_negative(x) * tangent, is_light=True
-    )
+    return tuned_or_plain(_expm1, lax.expm1, x, lambda tangent, _, x: exp_negative(x) * tangent)
 
 
 def _log1p_exp(x: Array) -> Array:
@@ -146,7 +142,7 @@ def _plain_log1p_exp(x: Array) -> Array:
 
 def log1p_exp_negative(x: Array) -> Array:
     """`log1p(exp(x))`, for `x` up to 0."""
-    return tuned_or_plain(_log1p_exp, _plain_log1p_exp, x, is_light=True)
+    return tuned_or_plain(_log1p_exp, _plain_log1p_exp, x)
 
 
 def _sigmoid(x: Array) -> Array:
@@ -158,7 +154,7 @@ def sigmoid(x: Array) -> Array:
     def rule(tangent: Array, result: Array, x: Array) -> Array:
         return result * sigmoid(-x) * tangent
 
-    return tuned_or_plain(_sigmoid, lax.logistic, x, rule, is_light=True)
+    return tuned_or_plain(_sigmoid, lax.logistic, x, rule)
 
 
 def quotient(a: Array, b: Array) -> Array:

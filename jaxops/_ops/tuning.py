@@ -1,39 +1,27 @@
-"""Choosing, at lowering, between an elementwise formula tuned for the CPU and the library's own.
-
-The primitive also carries a derivative rule. `jax.custom_jvp` would not do: JAX 0.10 drops its rule
-inside a `scan`, and a second derivative then goes through the formula itself.
-"""
+"""Choosing, at lowering, between an elementwise formula tuned for the CPU and the library's."""
 
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import ad, batching
 
 from jaxops._core.platforms import lower_by_platform
-from jaxops._ops.arrays import is_float, unfused
+from jaxops._ops.arrays import unfused
 
 Formula = Callable[[Array], Array]
 TangentRule = Callable[[Array, Array, Array], Array]
 """`rule(tangent, result, x)` gives the result's tangent."""
 
 _SMALL = 512
-# Older versions split a polynomial's loop between threads from 2,000 elements on, at a loss.
-_MEDIUM = 1 << 15 if jax.__version_info__ < (0, 12, 2) else _SMALL
 
 _choice_p = core.Primitive("jaxops_tuned")
 
 
 def tuned_or_plain(
-    tuned: Formula,
-    plain: Formula,
-    x: Array,
-    rule: TangentRule | None = None,
-    *,
-    is_light: bool = False,
+    tuned: Formula, plain: Formula, x: Array, rule: TangentRule | None = None
 ) -> Array:
     """`tuned(x)` for float32 on a CPU, unless it is tiny, and else `plain(x)`.
 
@@ -43,11 +31,9 @@ def tuned_or_plain(
 
     Args:
         rule: Without one, the result must be part of a formula that has a rule.
-        is_light: With `plain`, the whole activation is so short that XLA keeps a medium array on
-            one thread. Medium arrays then get `plain` too.
     """
     tuned = tuned if x.dtype == np.float32 else plain
-    return _choice_p.bind(x, tuned=tuned, plain=plain, rule=rule, is_light=is_light)
+    return _choice_p.bind(x, tuned=tuned, plain=plain, rule=rule)
 
 
 def with_rule(formula: Formula, x: Array, rule: TangentRule) -> Array:
@@ -55,47 +41,21 @@ def with_rule(formula: Formula, x: Array, rule: TangentRule) -> Array:
     return _choice_p.bind(x, tuned=formula, plain=formula, rule=rule)
 
 
-def bounded(extremum: Callable[[Any, Any], Array], bound: float, *, may_clamp: bool) -> Formula:
-    """`extremum(x, bound)`, in a form that keeps a NaN inside a large reduction. It has no rule.
-
-    Before JAX 0.12.1, a minimum or maximum in XLA's CPU library for reductions gives its second
-    operand where either is NaN. So the bound comes first, and is disguised, or XLA would swap them.
-
-    Args:
-        may_clamp: XLA may merge this with the opposite bound next to it. The result is a clamp,
-            which keeps a NaN but stays outside the reduction.
-    """
-    disguised = _round_to_own_width if may_clamp else lax.optimization_barrier
-
-    def plain(x: Array) -> Array:
-        return extremum(x, np.asarray(bound, x.dtype))
-
-    def bound_first(x: Array) -> Array:
-        return extremum(disguised(np.asarray(bound, x.dtype)), x)
-
-    def apply(x: Array) -> Array:
-        return _choice_p.bind(x, tuned=bound_first, plain=plain) if is_float(x) else plain(x)
-
-    return apply
-
-
 def in_one_loop(y: Array) -> Array:
     """`y`, whose formula a reduction that follows it will not break up.
 
     On a CPU, XLA hands a reduction to a library, with as much of its operand's formula as that
-    library knows, and stores every value on the border. It can also lose a NaN: see `bounded`.
+    library knows, and stores every value on the border.
     """
     return _choice_p.bind(y, tuned=_round_to_own_width, plain=_unchanged, rule=_unchanged)
 
 
 def stored(y: Array) -> Array:
-    """`y`, computed once if it is large. XLA would repeat its formula for each reader."""
-    return _choice_p.bind(
-        y, tuned=_through_memory, plain=_unchanged, rule=_unchanged, splits=False, is_light=True
-    )
+    """`y`, computed once. XLA would repeat its formula for each reader, and each offset."""
+    return _choice_p.bind(y, tuned=_through_memory, plain=_unchanged, rule=_unchanged, splits=False)
 
 
-def _round_to_own_width(y: Any) -> Array:
+def _round_to_own_width(y: Array) -> Array:
     width = np.finfo(y.dtype)
     return lax.reduce_precision(y, width.nexp, width.nmant)
 
@@ -116,12 +76,9 @@ def _tuned(x: Array, *, tuned: Formula, **_: Any) -> Array:
     return tuned(x)
 
 
-def _on_cpu(
-    x: Any, *, on_one_device: bool, splits: bool = True, is_light: bool = False, **_: Any
-) -> Callable[..., Array]:
+def _on_cpu(x: Any, *, on_one_device: bool, splits: bool = True, **_: Any) -> Callable[..., Array]:
     """`splits` says whether the compiler can split the tuned formula over a mesh."""
-    largest_plain = _MEDIUM if is_light else _SMALL
-    is_small = isinstance(x.size, int) and x.size <= largest_plain  # A symbolic size may be large.
+    is_small = isinstance(x.size, int) and x.size <= _SMALL  # A symbolic size may be large.
     return _tuned if (splits or on_one_device) and not is_small else _plain
 
 

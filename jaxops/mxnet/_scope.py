@@ -2,14 +2,12 @@
 
 import threading
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxops._extension import seeding
 from jaxops.mxnet._surface import explain_removed_name
-
-T = TypeVar("T")
 
 KEY_REMEDY = "Pass key=jax.random.key(...) to mx.nd.Custom."
 
@@ -26,7 +24,7 @@ class _Current(threading.local):
 current = _Current()
 
 
-def run_pass(body: Callable[[], T], is_train: bool, key: np.ndarray | None, stream: int) -> T:
+def run_pass[T](body: Callable[[], T], is_train: bool, key: np.ndarray | None, stream: int) -> T:
     """Run `body`, which must be safe to repeat, with random numbers from `key` or with none.
 
     Each `stream` of a key has numbers of its own.

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from jaxops.mxnet._surface import missing_from
 
@@ -85,12 +85,10 @@ class CustomOpProp:
         return CustomOp()
 
 
-Prop = TypeVar("Prop", bound=type[CustomOpProp])
-
 _registry: dict[str, type[CustomOpProp]] = {}
 
 
-def register(reg_name: str) -> Callable[[Prop], Prop]:
+def register[Prop: type[CustomOpProp]](reg_name: str) -> Callable[[Prop], Prop]:
     """Decorate a `CustomOpProp` class to name it for `Custom`, in place of any earlier one.
 
     A function that `jax.jit` has already compiled keeps the class that it was traced with.

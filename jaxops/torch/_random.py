@@ -4,15 +4,13 @@ import contextlib
 import random
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from jaxops._extension import seeding
 from jaxops.torch import _ambient as ambient
 from jaxops.torch._watch import Watch
-
-T = TypeVar("T")
 
 _NUMPY_STREAM = 1  # From one seed alone, NumPy and Python would draw the same numbers.
 _REPEATS = 3
@@ -48,7 +46,7 @@ def _torch_generators() -> list[torch.Generator]:
     return [torch.default_generator, *torch.cuda.default_generators]
 
 
-def refusing_draws(body: Callable[[], T]) -> T:
+def refusing_draws[T](body: Callable[[], T]) -> T:
     """`body()`, which must be safe to repeat, or an error if it needs a key."""
     with ambient.lock:
         before, state = fingerprint(), torch.get_rng_state()
@@ -65,7 +63,7 @@ def refusing_draws(body: Callable[[], T]) -> T:
     return result
 
 
-def find_draw(body: Callable[[], T]) -> tuple[T, str | None]:
+def find_draw[T](body: Callable[[], T]) -> tuple[T, str | None]:
     """`body()`, which must be safe to repeat, and whether NumPy or Python drew for it."""
     numpy_state, python_state = seeding.fingerprint(), random.getstate()
     result = body()

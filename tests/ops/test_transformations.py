@@ -135,7 +135,6 @@ TABLE = {name: Row(getattr(jaxops, name), getattr(jax.nn, name)) for name in IN_
 def as_if_large(monkeypatch):
     for module in (tuning, cpu, layouts, pooling_cpu):
         monkeypatch.setattr(module, "_SMALL", 0)
-    monkeypatch.setattr(tuning, "_MEDIUM", 0)
     monkeypatch.setattr(cpu, "_IN_CACHE", 0)
 
 

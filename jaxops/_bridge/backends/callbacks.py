@@ -19,15 +19,13 @@ from jaxops._core import jax_internals
 def callback(request: Request, on_every_device: bool) -> Callable[..., None]:
     """A function of an ignored argument, the operands, and then the results, which it fills."""
     interrupts.listen()
-    shutdown.wait_at_exit()
     plan, statics = request.plan, request.statics
     run = request.host.runner(plan, request.shapes, statics)
-    # JAX code in an op gets a device of its own, or it could wait for the program that called it.
-    if jax_internals.QUEUES_CALLBACKS or not request.on_cpu:
-        depth = min(len(enclosing.value), 2)
-        device = jax_internals.private_cpu_device(("ops", depth))
-    else:
-        device = None
+    device = None
+    if not request.on_cpu:  # There a program waits in a queue while its caller goes on.
+        shutdown.wait_at_exit()
+        # JAX code in an op gets a device of its own, or it could wait for the calling program.
+        device = jax_internals.private_cpu_device(("ops", min(len(enclosing.value), 2)))
     use_device, restore_device = jax_internals.switch(jax.default_device)
     tiny, set_mode, default_mode = float_mode.SUBNORMAL, float_mode.set_mode, float_mode.DEFAULT
     stop = shutdown.stop

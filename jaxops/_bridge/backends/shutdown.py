@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from jaxops._bridge.run import interrupts
-from jaxops._core import jax_internals
 
 stop: list[bool] = []
 """Not empty while the process is ending after Ctrl-C, when callbacks fail at once."""
@@ -17,8 +16,7 @@ stop: list[bool] = []
 
 @functools.cache
 def wait_at_exit() -> None:
-    if jax_internals.QUEUES_CALLBACKS:
-        atexit.register(_wait, os.getpid())
+    atexit.register(_wait, os.getpid())
 
 
 def _wait(process: int) -> None:

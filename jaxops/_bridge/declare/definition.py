@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
@@ -19,8 +19,6 @@ from jaxops._bridge.statics import Statics
 from jaxops._bridge.trace import planning
 from jaxops._bridge.trace.derivatives.jacobian import as_jacobian_of, jacobian_layout
 from jaxops._bridge.trace.derivatives.linear import Linear
-
-T = TypeVar("T")
 
 _QUICK_SEARCH = 200
 
@@ -102,7 +100,7 @@ class Definition(PrivateState):
             self._cell.cache_clear()  # type: ignore[attr-defined]
             jax.clear_caches()  # JAX remembers the derivatives of jitted functions.
 
-    def cached(self, key: Hashable, build: Callable[..., T], *args: Any) -> T:
+    def cached[T](self, key: Hashable, build: Callable[..., T], *args: Any) -> T:
         """`build(*args)`, remembered under `key` in a cache that dies with the op."""
         cell = self._cell(key)
         if not cell:

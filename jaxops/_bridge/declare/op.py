@@ -6,7 +6,7 @@ import numbers
 import types
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, overload
 
 from jaxops._bridge.declare import pickling
 from jaxops._bridge.declare.calls import Calls
@@ -20,8 +20,6 @@ from jaxops._bridge.trace.derivatives.implicit import Implicit, Solve
 from jaxops._bridge.trace.derivatives.jacobian import Jacobian, JacobianRule
 from jaxops._bridge.trace.derivatives.numeric import Numeric
 from jaxops._bridge.trace.derivatives.traced import Traced
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _InstanceSignature:
@@ -76,9 +74,11 @@ class CustomOp:
         return self._calls.apply(args, kwargs)
 
     @overload
-    def def_backward(self, fn: F, /, *, traced: bool = False) -> F: ...
+    def def_backward[F: Callable[..., Any]](self, fn: F, /, *, traced: bool = False) -> F: ...
     @overload
-    def def_backward(self, /, *, traced: bool = False) -> Callable[[F], F]: ...
+    def def_backward[F: Callable[..., Any]](
+        self, /, *, traced: bool = False
+    ) -> Callable[[F], F]: ...
     def def_backward(self, fn: Any = None, /, *, traced: bool = False) -> Any:
         """Decorate the backward rule, which gives `grad` and `vjp`.
 
@@ -101,7 +101,7 @@ class CustomOp:
         self._definition.set_derivative(way, rule, replacing=other)
         return fn
 
-    def def_tangent(self, fn: F, /) -> F:
+    def def_tangent[F: Callable[..., Any]](self, fn: F, /) -> F:
         """Decorate the tangent rule, which gives `jvp` and `jacfwd`.
 
         Its first parameter is the tuple of the inputs' tangents; the others are picked by name, as
@@ -130,7 +130,7 @@ class CustomOp:
         op.set_derivative(Jacobian, JacobianRule(rule, jacobian))
         return CustomOp(jacobian, fn)
 
-    def def_implicit(self, fn: F, /) -> F:
+    def def_implicit[F: Callable[..., Any]](self, fn: F, /) -> F:
         """Decorate the equation that forward solves, which gives both modes, to every order.
 
         The rule is written in JAX. It takes the solution first, and then inputs and static
@@ -143,7 +143,7 @@ class CustomOp:
         self._definition.set_derivative(Implicit, rule)
         return fn
 
-    def def_solve(self, fn: F, /) -> F:
+    def def_solve[F: Callable[..., Any]](self, fn: F, /) -> F:
         """Decorate the linear solve for `def_implicit`, which runs on the host.
 
         It takes a right-hand side first, and then by name `transpose` and whatever a backward rule

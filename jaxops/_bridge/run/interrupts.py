@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import ctypes
 import inspect
 import signal
 import socket
@@ -21,7 +20,6 @@ current: list[float] = []
 has_happened = False
 
 _sockets: list[socket.socket] = []
-_main_thread_state: list[int] = []
 
 
 def check(stop: list[float]) -> None:
@@ -41,9 +39,6 @@ def listen() -> None:
     if _sockets or threading.current_thread() is not threading.main_thread():
         return
     _sockets.extend(socket.socketpair())
-    if sys.version_info < (3, 12):
-        get_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
-        _main_thread_state.append(get_state())
     reader, writer = _sockets
     atexit.register(lambda: [end.detach() for end in _sockets])  # They last as long as the process.
     writer.setblocking(False)
@@ -84,13 +79,7 @@ def _handle_signals_at_next_error() -> None:
     Python handles a signal when it next enters a function, which may be after `except` has been
     passed by. Watching for errors makes it enter one first.
     """
-    monitoring: Any = getattr(sys, "monitoring", None)  # Python 3.12 has it.
-    if monitoring is None:
-        _trace_main_thread(ctypes.pythonapi.PyErr_CheckSignals)
-        undo = threading.Timer(_GRACE_SECONDS, _trace_main_thread, [None])
-        undo.daemon = True
-        undo.start()
-        return
+    monitoring = sys.monitoring
 
     def on_error(*_: Any) -> None:
         if threading.current_thread() is threading.main_thread():
@@ -101,12 +90,6 @@ def _handle_signals_at_next_error() -> None:
         monitoring.use_tool_id(_TOOL, "jaxops")
         monitoring.register_callback(_TOOL, monitoring.events.RAISE, on_error)
         monitoring.set_events(_TOOL, monitoring.events.RAISE)
-
-
-def _trace_main_thread(function: Any) -> None:
-    """Python 3.11 can set another thread's trace function only through its C interface."""
-    for state in _main_thread_state:
-        ctypes.pythonapi._PyEval_SetTrace(ctypes.c_void_p(state), function, None)
 
 
 def _interrupt(*_: Any) -> NoReturn:

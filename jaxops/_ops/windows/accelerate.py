@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,6 @@ from jaxops._ops import arrays
 from jaxops._ops.windows import convolution, flax_state, pooling
 from jaxops._ops.windows.pooling_cpu import Window
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 _POOLING: dict[Any, tuple[Any, dict[str, Any]]] = {
     primitives.reduce_window_max_p: (pooling.max_p, {}),
     primitives.reduce_window_sum_p: (pooling.sum_p, {"source": None}),
@@ -33,7 +31,7 @@ _rewritten: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """`None` where nothing is replaced. JAX finds a compiled program by its jaxpr's identity."""
 
 
-def accelerate(fn: F) -> F:
+def accelerate[F: Callable[..., Any]](fn: F) -> F:
     """`fn`, with JAX's convolutions and pooling replaced by those of jaxops.
 
     Use it as `jax.grad(jaxops.accelerate(loss))`. It reaches inside jit, scan, while, cond,

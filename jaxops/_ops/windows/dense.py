@@ -3,18 +3,11 @@
 import math
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._ops.windows import slices
 from jaxops._ops.windows.slices import Padding, Sizes
-
-# The library of JAX 0.10 is slow with few input channels, and for the kernel's gradient.
-_HAS_SLOW_LIBRARY = jax.__version_info__ < (0, 11)
-_FEW_CHANNELS = 4
-_MOST_ELEMENTS = 1 << 19
-"""Of a matrix of windows, so that it stays in the cache."""
 
 
 def _each_group(fn: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
@@ -50,8 +43,7 @@ def _correlate(x: Array, w: Array, strides: Sizes, padding: Padding, dilation: S
     if math.prod(window) == 1:
         x = _as_channels(x, window, strides, padding, dilation)
         return (x.reshape(-1, ins) @ w.reshape(ins, -1)).reshape(*x.shape[:-1], -1)
-    is_narrow = _HAS_SLOW_LIBRARY and ins <= _FEW_CHANNELS and 1 < len(w) <= slices.MOST_TAPS
-    if len(window) < 3 and not (is_narrow and len(window) == 2):
+    if len(window) < 3:
         return _library(x, w, strides, padding, dilation)
     # The first axis's taps join the channels, and its places join the batch.
     x = _as_channels(x, window[:1], strides[:1], padding[:1], dilation[:1])
@@ -64,39 +56,21 @@ def correlate(x: Array, w: Array, strides: Sizes, padding: Padding, dilation: Si
     return _each_group(lambda x, w: _correlate(x, w, strides, padding, dilation), x, w)
 
 
-def _suits_products(window: Sizes, ins: int, outs: int) -> bool:
-    """Whether a kernel's gradient repays the copy of its input for each tap, as measured."""
-    is_small = len(window) == 2 and math.prod(window) <= 3 * 3
-    is_narrow = ins <= 16 or ins <= min(outs // 2, 64)
-    return _HAS_SLOW_LIBRARY and is_small and is_narrow
-
-
 def _kernel_gradient(
     x: Array, y: Array, window: Sizes, strides: Sizes, padding: Padding, dilation: Sizes
 ) -> Array:
-    ins, outs, taps = x.shape[-1], y.shape[-1], math.prod(window)
-
-    def by_products(x: Array, y: Array) -> Array:
-        columns = _as_channels(x, window, strides, padding, dilation).reshape(-1, taps * ins)
+    ins, outs = x.shape[-1], y.shape[-1]
+    if math.prod(window) == 1:
+        x = _as_channels(x, window, strides, padding, dilation).reshape(-1, ins)
+        y = y.reshape(-1, outs)
         # The library wants its left operand by rows, so the narrower one is transposed.
-        if taps * ins <= outs:
-            return (columns.T @ y.reshape(-1, outs)).T
-        return lax.optimization_barrier(y.reshape(-1, outs).T) @ columns
-
-    if taps == 1:
-        return by_products(x, y).T.reshape(*window, ins, outs)
+        w = x.T @ y if ins <= outs else (lax.optimization_barrier(y.T) @ x).T
+        return w.reshape(*window, ins, outs)
     if len(window) == 3:
         x = _as_channels(x, window[:1], strides[:1], padding[:1], dilation[:1])
         x, y = (a.reshape(-1, *a.shape[2:]) for a in (x, y))
         w = _kernel_gradient(x, y, window[1:], strides[1:], padding[1:], dilation[1:])
         return jnp.moveaxis(w.reshape(*window[1:], window[0], ins, outs), 2, 0)
-    fits = min(len(x), _MOST_ELEMENTS // (taps * ins * math.prod(y.shape[1:-1])))
-    if fits and _suits_products(window, ins, outs):
-        size = max(n for n in range(1, fits + 1) if len(x) % n == 0)
-        parts = [a.reshape(-1, size, *a.shape[1:]) for a in (x, y)]
-        zeros = slices.zeros((outs, taps * ins), x)
-        total, _ = lax.scan(lambda total, part: (total + by_products(*part), None), zeros, parts)
-        return total.T.reshape(*window, ins, outs)
     # A convolution with the batch for its input channels.
     axes = zip(x.shape[1:], y.shape[1:], window, strides, padding, dilation, strict=False)
     padding = tuple(

@@ -127,11 +127,6 @@ def _maximum(x: Array, *, window: Window) -> Array:
     return lax.reduce_window(x, np.array(least, x.dtype), lax.max, *window)
 
 
-def _maximum_or_nan(x: Array, *, window: Window) -> Array:
-    has_nan = jnp.isnan(_sum(x * x, window=window, source=None))
-    return jnp.where(has_nan, np.array(np.nan, x.dtype), _maximum(x, window=window))
-
-
 def _sum(x: Array, *, window: Window, source: Any) -> Array:
     """With `source`, the transpose of the sum of an array of that type."""
 
@@ -169,10 +164,8 @@ def _register(primitive: core.Primitive, portable: Any, tuned: Any, result_type:
         if primitive is max_p and cpu.fuses(window):
             return portable
         x = params.get("source") or x
-        y = _pooled_type(x, window)
-        if on_one_device and cpu.suits(x, y, window):
-            return widened
-        return _maximum_or_nan if primitive is max_p and cpu.loses_nan(x, y, window) else portable
+        suits = on_one_device and cpu.suits(x, _pooled_type(x, window), window)
+        return widened if suits else portable
 
     def batch(axis: Any, operands: Any, dims: Any, *, window: Window, **params: Any) -> Any:
         if all(dim is None for dim in dims):

@@ -7,7 +7,6 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -19,8 +18,6 @@ from jaxops._ops.windows.slices import Padding, Sizes
 _SMALL = 1 << 10
 _LARGEST_WINDOW = 27
 """Each tap lengthens the program, so a larger window is pooled along one axis at a time."""
-
-_LIBRARY_KEEPS_NAN = jax.__version_info__ >= (0, 12, 1)
 
 
 class Window(NamedTuple):
@@ -55,15 +52,7 @@ def suits(x: Any, y: Any, window: Window) -> bool:
 
 def fuses(window: Window) -> bool:
     """Whether XLA's own maximum is better: it joins the convolution before it."""
-    return _LIBRARY_KEEPS_NAN and window.sizes == window.strides
-
-
-def loses_nan(x: Any, y: Any, window: Window) -> bool:
-    """Whether XLA's own maximum may. It hands windows that tile a large array to a library."""
-    axes = zip(window.sizes, window.strides, y.shape, strict=True)
-    tiles = all(size == stride or count == 1 for size, stride, count in axes)
-    is_small = isinstance(x.size, int) and x.size <= _SMALL
-    return tiles and not is_small and not _LIBRARY_KEEPS_NAN
+    return window.sizes == window.strides
 
 
 def _taps(x: Array, window: Window, fill: float) -> list[Array]:
