@@ -2,34 +2,62 @@
 
 import copy
 import functools
+import operator
 import types
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from jaxops.torch._objects import items_of
+
+_DEPTH = 5
+
 
 def copy_module(module: torch.nn.Module, memo: dict[int, Any]) -> torch.nn.Module:
     """`copy.deepcopy`, which alone would leave lambdas and hooks closed over the original."""
-    stores = [vars(part) for part in module.modules()]
-    functions = {id(fn): fn for fn in _functions(stores, depth=5)}
-    for key, fn in functions.items():
+    functions = set(_functions(_attributes(module), _DEPTH))
+    result = copy.deepcopy(module, memo)
+    # The rest may be shared with the original, and must not be written to.
+    copies = set(map(id, memo.values()))
+    copies |= set(map(id, _attributes(result))) - set(map(id, _attributes(module)))
+    for fn in functions:
         cells = tuple(c if _is_shared(c) else types.CellType() for c in fn.__closure__ or ())
         twin = types.FunctionType(fn.__code__, fn.__globals__, fn.__name__, None, cells)
-        memo[key] = functools.update_wrapper(twin, fn)
-    result = copy.deepcopy(module, memo)
+        memo[id(fn)] = functools.update_wrapper(twin, fn)
 
-    def moved(value: Any) -> Any:
-        return memo.get(id(value), value)
+    def moved(value: Any, depth: int = _DEPTH) -> Any:
+        """What stands for `value` in the copy. `deepcopy` never looks a function up in `memo`."""
+        value = memo.get(id(value), value)
+        if depth and isinstance(value, tuple):
+            items = [moved(item, depth - 1) for item in value]
+            if all(map(operator.is_, items, value)):
+                return value
+            return memo.setdefault(id(value), tuple.__new__(type(value), items))
+        if not depth or id(value) not in copies:
+            return value
+        if isinstance(value, functools.partial):
+            parts = [moved(part, depth) for part in (value.func, value.args, value.keywords)]
+            value.__setstate__((*parts, vars(value)))  # type: ignore[attr-defined]
+        elif isinstance(value, dict | list):
+            for key, item in items_of(value):
+                if (new := moved(item, depth - 1)) is not item:
+                    value[key] = new
+        return value
 
-    for key, fn in functions.items():
-        twin, cells = memo[key], fn.__closure__ or ()
-        twin.__defaults__ = tuple(map(moved, fn.__defaults__ or ()))
+    moved(tuple(_attributes(result)))
+    for fn in functions:
+        twin, cells = memo[id(fn)], fn.__closure__ or ()
+        twin.__defaults__ = moved(fn.__defaults__)
         twin.__kwdefaults__ = {k: moved(v) for k, v in (fn.__kwdefaults__ or {}).items()}
         for old, new in zip(cells, twin.__closure__ or (), strict=True):
             if new is not old:
                 new.cell_contents = moved(old.cell_contents)
     return result
+
+
+def _attributes(module: torch.nn.Module) -> list[dict[str, Any]]:
+    return [vars(part) for part in module.modules()]
 
 
 def _functions(value: Any, depth: int) -> Iterator[types.FunctionType]:

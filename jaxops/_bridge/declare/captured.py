@@ -28,7 +28,8 @@ class _Item(NamedTuple):
 Path = tuple[str | _Item, ...]
 """A chain of attributes and items."""
 
-_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF")
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT")
 _KNOWN_WHILE_TRACING = ("shape", "dtype", "ndim", "size")
 _FIELD: Any = type(_Item.key)
 _DYNAMIC = object()
@@ -158,11 +159,11 @@ def _paths(code: types.CodeType) -> dict[str, set[Path]]:
     for instruction, following in pairs:
         opname, name = instruction.opname, instruction.argval
         is_subscript = following.opname == "BINARY_SUBSCR" or following.argrepr == "[]"
-        if chain and is_subscript and opname in ("LOAD_CONST", "LOAD_SMALL_INT"):
+        if chain and is_subscript and opname in _CONSTANTS:
             chain.append(_Item(name))
             next(pairs)
             continue
-        if chain and opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        if chain and opname == "LOAD_ATTR":
             chain.append(name)
             continue
         if chain and opname != "STORE_ATTR":

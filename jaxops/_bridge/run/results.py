@@ -12,7 +12,7 @@ from jaxops._bridge.plan import Layout, Plan, Shape, Spec
 
 Reader = Callable[[Any], Sequence[Any]]
 
-_KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+_KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
 
 def kind_of(dtype: Any) -> int | None:

@@ -8,16 +8,20 @@ from jaxops.mxnet._surface import check_choice, defined_in
 from jaxops.mxnet.ndarray._function import method, or_float32
 
 
+def _position(find: Any, data: np.ndarray, axis: int | None, keepdims: bool) -> np.ndarray:
+    return find(data, axis, keepdims=bool(keepdims)).astype(data.dtype)
+
+
 @method
 def argmax(data: np.ndarray, axis: int | None = None, keepdims: bool = False) -> np.ndarray:
     """Where the maximum is along `axis`, in the dtype of `data`."""
-    return np.argmax(data, axis, keepdims=bool(keepdims)).astype(data.dtype)
+    return _position(np.argmax, data, axis, keepdims)
 
 
 @method
 def argmin(data: np.ndarray, axis: int | None = None, keepdims: bool = False) -> np.ndarray:
     """Where the minimum is along `axis`, in the dtype of `data`."""
-    return np.argmin(data, axis, keepdims=bool(keepdims)).astype(data.dtype)
+    return _position(np.argmin, data, axis, keepdims)
 
 
 @method

@@ -49,7 +49,7 @@ def norm(
     data: np.ndarray, ord: int = 2, axis: Any = None, out_dtype: Any = None, keepdims: bool = False
 ) -> np.ndarray:
     """The vector norm over `axis`, or of all the elements."""
-    axes = _axes(data, axis)
+    axes: Any = _axes(data, axis)
     result = np.linalg.vector_norm(_widened(data), ord=ord, axis=axes, keepdims=bool(keepdims))
     return result.astype(out_dtype or data.dtype)
 

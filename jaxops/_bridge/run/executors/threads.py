@@ -41,7 +41,7 @@ class OnPool(Executor):
 
     def _submit(self, fn: Callable[..., Any], *args: Any) -> Future[Any]:
         """A worker holds its task a moment after it ends, so the arrays go in a box."""
-        device = jax.config.jax_default_device  # type: ignore[attr-defined]
+        device = jax.config.jax_default_device
 
         def task(box: list[Any]) -> Any:
             with jax.default_device(device):
