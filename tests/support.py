@@ -62,13 +62,12 @@ def derivatives(fn, *args):
 def assert_fails(fn, *args, match, raises):
     """`fn` raises `raises` with a message that matches: as itself, or from a compiled program.
 
-    A program's error is JAX's own, and names the type in its text. JAX 0.10 makes that a ValueError
-    on a function's later calls.
+    A program's error is JAX's own, and names the type in its text.
     """
     with pytest.raises(Exception, match=match) as caught:
         jax.block_until_ready(fn(*args))
     if not isinstance(caught.value, raises):
-        assert isinstance(caught.value, jax.errors.JaxRuntimeError | ValueError), caught.value
+        assert isinstance(caught.value, jax.errors.JaxRuntimeError), caught.value
         names = "|".join(kind.__name__ for kind in np.atleast_1d(raises))
         assert re.search(rf"(?s)pass failed.*\b({names})\b", str(caught.value)), caught.value
 

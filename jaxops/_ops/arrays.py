@@ -43,10 +43,7 @@ def compiled[F: Callable[..., Any]](*static: str, inline: bool = False) -> Calla
 
 
 def unfused(fn: Callable[..., Any], *arrays: Any) -> Any:
-    """`fn(*arrays)`, which XLA neither fuses nor merges with its surroundings.
-
-    An optimization barrier would not do: JAX 0.10 drops those before it fuses.
-    """
+    """`fn(*arrays)`, which XLA neither fuses nor merges with its surroundings."""
     return not_inlined(jax.jit(lambda *arrays: fn(*arrays))(*arrays))
 
 

@@ -98,6 +98,7 @@ def activation(
     def apply(formula: Formula, x: Array, *arguments: Array) -> Array:
         if arguments or saves == "output":  # JAX's own derivative of these formulas is right too.
             return arrays.typed_like(formula(widen(x), *arguments), x)
+        # For JAX 0.11, common on GPU machines, which drops the outer rule inside a scan.
         y = with_rule(formula, widen(x), lambda tangent, _, x: _times(tangent, slope(x)))
         return arrays.typed_like(y, x)
 

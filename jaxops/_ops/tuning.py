@@ -9,7 +9,6 @@ from jax.extend import core
 from jax.interpreters import ad, batching
 
 from jaxops._core.platforms import lower_by_platform
-from jaxops._ops.arrays import unfused
 
 Formula = Callable[[Array], Array]
 TangentRule = Callable[[Array, Array, Array], Array]
@@ -52,16 +51,12 @@ def in_one_loop(y: Array) -> Array:
 
 def stored(y: Array) -> Array:
     """`y`, computed once. XLA would repeat its formula for each reader, and each offset."""
-    return _choice_p.bind(y, tuned=_through_memory, plain=_unchanged, rule=_unchanged, splits=False)
+    return _choice_p.bind(y, tuned=lax.optimization_barrier, plain=_unchanged, rule=_unchanged)
 
 
 def _round_to_own_width(y: Array) -> Array:
     width = np.finfo(y.dtype)
     return lax.reduce_precision(y, width.nexp, width.nmant)
-
-
-def _through_memory(y: Array) -> Array:
-    return unfused(lax.optimization_barrier, y)  # JAX would skip a call that does nothing.
 
 
 def _unchanged(y: Array, *_: Array) -> Array:
@@ -76,10 +71,9 @@ def _tuned(x: Array, *, tuned: Formula, **_: Any) -> Array:
     return tuned(x)
 
 
-def _on_cpu(x: Any, *, on_one_device: bool, splits: bool = True, **_: Any) -> Callable[..., Array]:
-    """`splits` says whether the compiler can split the tuned formula over a mesh."""
+def _on_cpu(x: Any, **_: Any) -> Callable[..., Array]:
     is_small = isinstance(x.size, int) and x.size <= _SMALL  # A symbolic size may be large.
-    return _tuned if (splits or on_one_device) and not is_small else _plain
+    return _plain if is_small else _tuned
 
 
 _choice_p.def_impl(_plain)

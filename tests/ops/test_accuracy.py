@@ -264,7 +264,7 @@ def test_limits_and_nan(name, dtype, x64):
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32, jnp.float64])
 def test_a_sum_keeps_a_nan(dtype, x64):
-    """XLA fuses a large sum into a library whose maximum, before JAX 0.12.1, loses one."""
+    """XLA fuses a large sum into a library, which has its own maximum."""
     x = np.ones((100, 100), dtype)
     x[:, 3] = np.nan
     sums = {name: jax.jit(lambda x, name=name: operator(name)(x).sum(1))(x) for name in EXACT}
@@ -292,7 +292,7 @@ def test_a_sum_keeps_a_nan_through_relu_and_a_minimum():
     [*((name, 2) for name in ("relu", "softplus", "silu", "gelu_exact", "elu")), ("mish", 3)],
 )
 def test_higher_orders_through_a_scan(name, order):
-    """JAX 0.10 drops a `custom_jvp` rule there, and these formulas fail at 0 or in a tail."""
+    """Without their rules, these formulas would fail at 0 or in a tail."""
     op, x = operator(name), np.array([-200, -12, -1, 0, 1, 12, 200], np.float32)
 
     def derivative(twice):

@@ -71,7 +71,7 @@ def test_avg_pool(seed):
     [((2, 2), (2, 2)), ((1, 30), (1, 30)), ((20, 60), (1, 1)), ((3, 40), (1, 5))],
 )
 def test_a_maximum_keeps_a_nan_in_any_window(size, stride, on_a_mesh, make_mesh):
-    """Before JAX 0.12.1, XLA's own loses it where the windows tile a large array."""
+    """XLA hands windows that tile a large array to a library, which has its own maximum."""
     x, window = normal(4, 20, 60, 4), (size, stride, "VALID")
     x[1, 4, 5, 2], x[2, 0, 0, 0], x[2, 0, 1, 0] = np.nan, np.inf, -np.inf
     has_nan = np.asarray(mean(np.float32(np.isnan(x)), *window)) > 0

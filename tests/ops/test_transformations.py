@@ -173,7 +173,7 @@ def expected_value_and_grads(row):
     ("name", "mark"),
     [
         ("silu", "bitcast_convert"),
-        ("silu", "inlineable"),
+        ("silu", "optimization_barrier"),
         ("pad_wrap", "gather"),
         ("pad_wrap_wide", "scatter"),
     ],

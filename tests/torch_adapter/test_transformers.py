@@ -21,7 +21,11 @@ from torch_adapter.helpers import (
 
 hf = pytest.importorskip("transformers")
 
-pytestmark = pytest.mark.heavy
+pytestmark = [
+    pytest.mark.heavy,
+    # Python 3.15 warns about `kernels`, a compiled package that Transformers imports.
+    pytest.mark.filterwarnings("ignore:.*multiple Py_tp_repr:DeprecationWarning"),
+]
 
 IDS = np.array([[3, 9, 4, 1, 7], [8, 2, 2, 6, 5]], np.int32)
 SIZES = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
