@@ -28,7 +28,6 @@ from jaxops._ops.elementary import (
     reach,
 )
 from jaxops._ops.elementwise import Masked, activation
-from jaxops._ops.tuning import tuned_or_plain
 
 
 def _positive_part(x: Array) -> Array:
@@ -118,22 +117,14 @@ def log_sigmoid(x: ArrayLike) -> Array:
     )
 
 
-_HUGE = 1e18  # Adding 1 does not change it, even in float64.
-
-
-def _bounded_in_two_steps(x: Array) -> Array:
-    """XLA would merge constant bounds into a clamp, which stays outside a reduction."""
-    low, high = lax.optimization_barrier((np.float32(-_HUGE), np.float32(_HUGE)))
-    return lax.min(lax.max(x, low), high)
-
-
 @compiled()
 def softsign(x: ArrayLike) -> Array:
     """`x / (1 + |x|)`. Saves the input."""
 
     def value(x: Array) -> Array:
-        x = tuned_or_plain(_bounded_in_two_steps, lambda x: clamp(x, -_HUGE, _HUGE), x)
-        return x / (1 + jnp.abs(x))
+        # XLA would merge adjacent bounds into a clamp, which stays outside a reduction.
+        twice = jnp.maximum(2 * jnp.minimum(x, 1e18), -1e18)
+        return twice / (2 + jnp.abs(twice))
 
     def slope(x: Array) -> Array:
         return jnp.square(1 / (1 + jnp.abs(x)))
@@ -335,4 +326,4 @@ def hard_swish(x: ArrayLike) -> Array:
     def slope(x: Array) -> Array:
         return jnp.where(x <= -3, 0, jnp.where(x >= 3, 1, x / 3 + 0.5))
 
-    return activation("hard_swish", x, value=value, slope=slope, cost="long")
+    return activation("hard_swish", x, value=value, fusible_value=value, slope=slope, cost="long")
