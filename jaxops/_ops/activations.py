@@ -59,7 +59,14 @@ def relu6(x: ArrayLike) -> Array:
 @compiled()
 def abs(x: ArrayLike) -> Array:
     """`|x|`. The slope at 0 and at NaN is 0. Saves the input; integers stay integers."""
-    return activation("abs", x, value=jnp.abs, slope=elementary.sign, keeps_integers=True)
+    return activation(
+        "abs",
+        x,
+        value=jnp.abs,
+        half_value=lambda x: (x.view(np.uint16) & 0x7FFF).view(x.dtype),
+        slope=elementary.sign,
+        keeps_integers=True,
+    )
 
 
 @compiled()

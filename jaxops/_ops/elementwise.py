@@ -35,6 +35,7 @@ def activation(
     value: Formula,
     slope: Slope,
     fusible_value: Formula | None = None,
+    half_value: Formula | None = None,
     saves: Literal["input", "output", "slope"] = "input",
     cost: Literal["short", "long", "exponential"] = "short",
     keeps_integers: bool = False,
@@ -49,6 +50,7 @@ def activation(
             short for a `Masked` slope of 1.
         fusible_value: The value in operations that a reduction can take whole, for calls that are
             not differentiated. Where JAX's formula is such, any other loses to it before a sum.
+        half_value: The value of 16-bit floats, which it takes as they are. It saves a rounding.
         saves: The one array that the backward pass keeps.
         cost: Unless short, `value` and `slope` each stay in one loop. With an exponential, backward
             computes a second, so a differentiated result is stored: there will be no third.
@@ -98,8 +100,11 @@ def activation(
     def apply(formula: Formula, x: Array, *arguments: Array) -> Array:
         if arguments or saves == "output":  # JAX's own derivative of these formulas is right too.
             return arrays.typed_like(formula(widen(x), *arguments), x)
+        operand = widen(x)
+        if half_value and x.dtype.itemsize == 2:
+            formula, operand = half_value, x
         # For JAX 0.11, common on GPU machines, which drops the outer rule inside a scan.
-        y = with_rule(formula, widen(x), lambda tangent, _, x: _times(tangent, slope(x)))
+        y = with_rule(formula, operand, lambda tangent, _, x: _times(tangent, slope(x)))
         return arrays.typed_like(y, x)
 
     def forward(*inputs: Array) -> Array:
