@@ -85,6 +85,31 @@ for options in ({}, {"transport": "pure_callback"}, {"executor": pool, "thread_s
         f(x * 0).block_until_ready()
         assert len(calls) < 600 + 400, len(calls)
 """,
+    "Ctrl-C while another device waits its turn": """
+from concurrent.futures import ThreadPoolExecutor
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+def slow(x):
+    calls.append(x)
+    if len(calls) == 20:
+        os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(0.01)
+    return x
+
+x = on_mesh(np.ones(1200, np.float32), "Explicit")
+for options in ({}, {"executor": ThreadPoolExecutor(1)}):
+    calls, op = [], jaxops.custom_op(slow, signature="()->()", **options)
+    try:
+        jax.jit(jax.shard_map(op, out_specs=P("b")))(x).block_until_ready()
+    except KeyboardInterrupt:
+        time.sleep(1)
+    else:
+        raise SystemExit("no interrupt")
+    stopped_at = len(calls)
+    time.sleep(0.2)
+    assert len(calls) == stopped_at < 400, len(calls)
+""",
 }
 
 

@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 _GRACE_SECONDS = 0.5
@@ -20,6 +21,26 @@ current: list[float] = []
 has_happened = False
 
 _sockets: list[socket.socket] = []
+
+
+class _Waited(threading.local):
+    stop: list[float] | None = None
+
+
+_waited = _Waited()
+
+
+def for_batch() -> list[float]:
+    return _waited.stop or current
+
+
+def after_waiting(stop: list[float], fn: Callable[..., Any], *args: Any) -> Any:
+    """`fn(*args)`, for a batch that began with `stop`, and then waited for a lock or a thread."""
+    outer, _waited.stop = _waited.stop, stop
+    try:
+        return fn(*args)
+    finally:
+        _waited.stop = outer
 
 
 def check(stop: list[float]) -> None:

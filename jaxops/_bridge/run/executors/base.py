@@ -44,7 +44,7 @@ class Executor:
         is_logging, debug = logger.isEnabledFor, logging.DEBUG
 
         def guarded(*args: Any) -> Any:
-            outer = enter(inner)
+            outer, stop = enter(inner), interrupts.current
             try:
                 with lock:
                     if is_logging(debug):
@@ -52,7 +52,7 @@ class Executor:
                         logger.debug("%s: %s pass on thread %s", name, kind, thread)
                     if could_overwrite:
                         latest_run[0] = []
-                    return fn(*args)
+                    return interrupts.after_waiting(stop, fn, *args) if stop else fn(*args)
             finally:
                 leave(outer)
 
@@ -63,7 +63,7 @@ class Executor:
         step = kernel.step
 
         def in_order(statics: Statics, rows: Rows, count: int, done: Any) -> None:
-            stop = interrupts.current
+            stop = interrupts.for_batch()
             for row in rows:  # Not `map`, which would take user code's StopIteration for its end.
                 if stop:
                     interrupts.check(stop)

@@ -27,7 +27,7 @@ class OnPool(Executor):
         def on_pool(*args: Any) -> Any:
             if self._would_wait_for_itself():
                 return guarded(*args)
-            future = self._submit(guarded, *args)
+            future = self._submit(interrupts.after_waiting, interrupts.current, guarded, *args)
             try:
                 return future.result()
             except KeyboardInterrupt:
@@ -85,7 +85,7 @@ class SideBySide(OnPool):
                 return in_order(statics, rows, count, done)
             pending: collections.deque[tuple[Future[Any], list[Any]]] = collections.deque()
 
-            stop = interrupts.current
+            stop = interrupts.for_batch()
 
             def finish_oldest() -> None:
                 """Sums are added here, in order, for the same bits each run."""

@@ -127,7 +127,7 @@ class _Dispatch:
         """Each chunk's outcome, in order."""
         sent = _sent.setdefault(self._pool, collections.deque(maxlen=_CACHED))
         new = [parcel.digest for parcel in self._parcels if parcel.digest not in sent]
-        stop, first_wave = interrupts.current, max(len(_workers[self._pool]), 2)
+        stop, first_wave = interrupts.for_batch(), max(len(_workers[self._pool]), 2)
         sent.extend(new)
         try:
             for chunk in range(len(self._work)):
