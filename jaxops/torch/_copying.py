@@ -1,81 +1,110 @@
 """Copying a module so that nothing in the copy reaches the original."""
 
+import collections
+import contextlib
 import copy
 import functools
 import operator
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from jaxops.torch._objects import items_of
+from jaxops.torch._objects import slots_of
 
-_DEPTH = 5
+_PLAIN = int | float | str | None
 
 
 def copy_module(module: torch.nn.Module, memo: dict[int, Any]) -> torch.nn.Module:
     """`copy.deepcopy`, which alone would leave lambdas and hooks closed over the original."""
-    functions = set(_functions(_attributes(module), _DEPTH))
     result = copy.deepcopy(module, memo)
-    # The rest may be shared with the original, and must not be written to.
-    copies = set(map(id, memo.values()))
-    copies |= set(map(id, _attributes(result))) - set(map(id, _attributes(module)))
-    for fn in functions:
-        cells = tuple(c if _is_shared(c) else types.CellType() for c in fn.__closure__ or ())
-        twin = types.FunctionType(fn.__code__, fn.__globals__, fn.__name__, None, cells)
-        memo[id(fn)] = functools.update_wrapper(twin, fn)
-
-    def moved(value: Any, depth: int = _DEPTH) -> Any:
-        """What stands for `value` in the copy. `deepcopy` never looks a function up in `memo`."""
-        value = memo.get(id(value), value)
-        if depth and isinstance(value, tuple):
-            items = [moved(item, depth - 1) for item in value]
-            if all(map(operator.is_, items, value)):
-                return value
-            return memo.setdefault(id(value), tuple.__new__(type(value), items))
-        if not depth or id(value) not in copies:
-            return value
-        if isinstance(value, functools.partial):
-            parts = [moved(part, depth) for part in (value.func, value.args, value.keywords)]
-            value.__setstate__((*parts, vars(value)))  # type: ignore[attr-defined]
-        elif isinstance(value, dict | list):
-            for key, item in items_of(value):
-                if (new := moved(item, depth - 1)) is not item:
-                    value[key] = new
-        return value
-
-    moved(tuple(_attributes(result)))
-    for fn in functions:
-        twin, cells = memo[id(fn)], fn.__closure__ or ()
-        twin.__defaults__ = moved(fn.__defaults__)
-        twin.__kwdefaults__ = {k: moved(v) for k, v in (fn.__kwdefaults__ or {}).items()}
-        for old, new in zip(cells, twin.__closure__ or (), strict=True):
-            if new is not old:
-                new.cell_contents = moved(old.cell_contents)
+    # Under its own id, the memo keeps the originals alive. Tensors may be shared with them.
+    copies = [value for key, value in memo.items() if key != id(memo)]
+    relinker = _Relinker(memo)
+    for value in copies:
+        if not isinstance(value, torch.Tensor):
+            relinker.relink(value)
     return result
 
 
-def _attributes(module: torch.nn.Module) -> list[dict[str, Any]]:
-    return [vars(part) for part in module.modules()]
+class _Relinker:
+    """Gives copied objects functions of their own, which close over the copies."""
 
+    def __init__(self, memo: dict[int, Any]) -> None:
+        self._memo = memo
 
-def _functions(value: Any, depth: int) -> Iterator[types.FunctionType]:
-    inside: Any = ()
-    if isinstance(value, types.FunctionType):
-        yield value
-        inside = [item for cell in value.__closure__ or () for item in _contents(cell)]
-    elif isinstance(value, functools.partial):
-        inside = [value.func, *value.args, *value.keywords.values()]
-    elif isinstance(value, dict | list | tuple):
-        inside = value.values() if isinstance(value, dict) else value
-    for item in inside if depth else ():
-        yield from _functions(item, depth - 1)
+    def relink(self, value: Any) -> None:
+        if isinstance(value, dict):
+            self._relink_dict(value)
+        elif isinstance(value, list | collections.deque):
+            for index, item in enumerate(self._changed(list(value)) or ()):
+                value[index] = item
+        elif isinstance(value, set) and (items := self._changed(list(value))):
+            value.clear()
+            value.update(items)
+        with contextlib.suppress(TypeError):
+            self._relink_dict(vars(value))
+        for slot in slots_of(type(value)):
+            with contextlib.suppress(AttributeError):  # It is empty.
+                slot.__set__(value, self._moved(slot.__get__(value)))
+
+    def _relink_dict(self, value: dict[Any, Any]) -> None:
+        keys, items = list(value), list(dict.values(value))
+        if new_keys := self._changed(keys):
+            value.clear()
+            value.update(zip(new_keys, items, strict=True))
+        for key, item in zip(new_keys or keys, items, strict=True):
+            if (new := self._moved(item)) is not item:
+                value[key] = new
+
+    def _changed(self, items: Iterable[Any]) -> list[Any] | None:
+        """What stands for each item, unless all stand for themselves."""
+        moved = list(map(self._moved, items))
+        return None if all(map(operator.is_, moved, items)) else moved
+
+    def _moved(self, value: Any) -> Any:
+        """What stands for `value` in the copy. What cannot be written to is made anew."""
+        value = self._memo.get(id(value), value)
+        if (known := self._memo.get(id(value))) is not None:
+            return known
+        new: Any
+        match value:
+            case types.FunctionType():
+                return self._function(value)
+            case tuple() if items := self._changed(value):
+                new = tuple.__new__(type(value), items)
+            case frozenset() if items := self._changed(value):
+                new = type(value)(items)
+            case types.MethodType() if items := self._changed((value.__func__, value.__self__)):
+                new = types.MethodType(*items)
+            case functools.partial() if items := self._changed((value.func, value.args)):
+                new = copy.copy(value)
+                new.__setstate__((*items, value.keywords, vars(value)))
+            case _:
+                return value
+        return self._memo.setdefault(id(value), new)
+
+    def _function(self, fn: types.FunctionType) -> types.FunctionType:
+        defaults, keywords = fn.__defaults__ or (), fn.__kwdefaults__ or {}
+        old = fn.__closure__ or ()
+        if not old and all(isinstance(value, _PLAIN) for value in (*defaults, *keywords.values())):
+            return fn
+        cells = tuple(cell if _is_shared(cell) else types.CellType() for cell in old)
+        twin = types.FunctionType(fn.__code__, fn.__globals__, fn.__name__, None, cells)
+        # Before its cells are filled, which may lead back to it.
+        self._memo[id(fn)] = self._memo[id(twin)] = functools.update_wrapper(twin, fn)
+        twin.__defaults__ = self._moved(defaults)
+        twin.__kwdefaults__ = {name: self._moved(value) for name, value in keywords.items()}
+        for source, cell in zip(old, cells, strict=True):
+            if cell is not source:
+                cell.cell_contents = self._moved(source.cell_contents)
+        return twin
 
 
 def _is_shared(cell: types.CellType) -> bool:
     """A plain value cannot lead to the module, and a `nonlocal` may yet change it."""
-    return all(isinstance(value, int | float | str | None) for value in _contents(cell))
+    return all(isinstance(value, _PLAIN) for value in _contents(cell))
 
 
 def _contents(cell: types.CellType) -> list[Any]:

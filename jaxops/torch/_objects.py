@@ -87,6 +87,12 @@ def items_of(container: Any) -> list[tuple[Any, Any]]:
     return list(container.items() if isinstance(container, Variables) else enumerate(container))
 
 
+def slots_of(kind: type) -> list[types.MemberDescriptorType]:
+    bases = (base for base in kind.__mro__ if "__slots__" in vars(base))
+    members = (member for base in bases for member in vars(base).values())
+    return [member for member in members if type(member) is types.MemberDescriptorType]
+
+
 def path_to(path: str, key: Any) -> str:
     """The name of an item, as PyTorch would give it where it can."""
     if key in ("_modules", "_parameters", "_buffers"):
@@ -111,10 +117,7 @@ def _stores(value: Any, into_code: bool) -> Iterator[Any]:
     elif _has_open_attributes(value):
         with contextlib.suppress(TypeError):
             yield vars(value)
-        members = (
-            m for base in kind.__mro__ if "__slots__" in vars(base) for m in vars(base).values()
-        )
-        if slots := [m.__name__ for m in members if type(m) is types.MemberDescriptorType]:
+        if slots := [slot.__name__ for slot in slots_of(kind)]:
             yield Variables(value, slots)
 
 

@@ -1,7 +1,9 @@
 """Modules: their modes, parameters and state."""
 
 import copy
+import dataclasses
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -148,6 +150,30 @@ def test_lambdas_and_hooks_follow_the_copy(from_module, run):
     assert module.norm.num_batches_tracked == 0
     call = functools.partial(torch.func.functional_call, module, args=(tensor(x),))
     assert_close(actual, torch_value_and_grads(call, params), tol=1e-4)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Holder:
+    fn: object
+
+
+@pytest.mark.parametrize(
+    ("hold", "find"),
+    [
+        (Holder, lambda held: held.fn),
+        (lambda fn: [Wrapped(fn)], lambda held: held[0].fn),
+        (lambda fn: {fn: 1}, lambda held: next(iter(held))),
+        (lambda fn: frozenset([fn]), lambda held: next(iter(held))),
+        (lambda fn: types.MethodType(lambda _: fn(), 1), lambda held: held),
+        (lambda fn: lambda fn=fn: fn(), lambda held: held),
+    ],
+)
+def test_a_lambda_sees_the_copys_mode_wherever_it_is_held(hold, find):
+    module = Wrapped(lambda m, x: x * find(m.held)(), w=nn.Parameter(torch.ones(())))
+    module.held = hold(lambda: 10 if module.training else 2)
+    apply, params, _ = jaxops_torch.from_torch_module(module)
+    assert apply(params, np.float32(1)) == 2
+    assert module.training
 
 
 def test_a_module_that_reaches_its_original_is_refused(from_module):

@@ -1,5 +1,6 @@
 """A parameter is the same parameter wherever the module holds it."""
 
+import collections
 import functools
 import types
 
@@ -25,6 +26,9 @@ PLACES = {
     "closure in a list": (lambda w: [lambda: w], lambda held: held[0]()),
     "closure in a tuple": (lambda w: {"a": (1, lambda: w)}, lambda held: held["a"][1]()),
     "closure in a partial": (lambda w: functools.partial(lambda f: f(), lambda: w), lambda f: f()),
+    "closure in an object": (lambda w: types.SimpleNamespace(f=lambda: w), lambda held: held.f()),
+    "closure in a deque": (lambda w: collections.deque([lambda: w]), lambda held: held[0]()),
+    "closure deep in lists": (lambda w: [[[[[lambda: w]]]]], lambda held: held[0][0][0][0][0]()),
     "partial": (lambda w: functools.partial(torch.mul, other=w), lambda held: held(1)),
     "view": (lambda w: w.t(), lambda held: held.t()),
     "slices": (lambda w: [w[:1], w[1:]], torch.cat),
