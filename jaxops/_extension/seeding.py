@@ -25,7 +25,7 @@ def seeded(seed: list[int], exclusive: bool = True) -> Iterator[None]:
         exclusive: Other threads' draws wait, so the code inside must not wait for one of them.
             Otherwise only other ops do.
     """
-    with _ops_lock, _lock() if exclusive else _ops_lock:
+    with _ops_lock, get_bit_generator().lock if exclusive else _ops_lock:
         state = _take_state()
         try:
             np.random.seed(seed)
@@ -41,15 +41,9 @@ def watch[T](body: Callable[[], T]) -> tuple[T, bool]:
     if fingerprint() == before:
         return result, False
     # It may have been another thread, so try again with those shut out.
-    with _ops_lock, _lock():
+    with _ops_lock, get_bit_generator().lock:
         before = fingerprint()
         return body(), fingerprint() != before
-
-
-def _lock() -> Any:
-    """The lock that every draw takes, where NumPy's is reentrant. Ours stops only other ops."""
-    lock = get_bit_generator().lock
-    return lock if isinstance(lock, type(_ops_lock)) else _ops_lock
 
 
 def fingerprint() -> bytes:

@@ -50,6 +50,7 @@ def activation(
             short for a `Masked` slope of 1.
         fusible_value: The value in operations that a reduction can take whole, for calls that are
             not differentiated. Where JAX's formula is such, any other loses to it before a sum.
+            It may be `value` itself, which is then not kept in one loop.
         half_value: The value of 16-bit floats, which it takes as they are. It saves a rounding.
         saves: The one array that the backward pass keeps.
         cost: Unless short, `value` and `slope` each stay in one loop. With an exponential, backward

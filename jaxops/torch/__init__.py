@@ -78,7 +78,7 @@ def from_torch(
     def op(*inputs: Any, key: jax.Array | None = None, **keywords: Any) -> Any:
         return wrapper((), inputs, keywords, key)
 
-    functools.update_wrapper(op, fn, updated=())
+    functools.update_wrapper(op, fn, ("__module__", "__qualname__", "__doc__"), ())
     op.__name__ = target.name
     del op.__wrapped__  # type: ignore[attr-defined]  # Its signature lacks `key`.
     return op

@@ -5,6 +5,7 @@ import copy
 import functools
 import inspect
 import logging
+import sys
 import threading
 
 import chex
@@ -468,3 +469,16 @@ def test_subclasses_and_views_count_as_they_were_at_the_call(name, run):
         return jnp.stack(results)
 
     assert_close(run(calls)(jnp.float32(1)), np.float32([1, 2, 3]))
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="Annotations are evaluated at once.")
+def test_annotations_that_only_a_type_checker_can_resolve():
+    def double(x: Unimported) -> Unimported:  # noqa: F821
+        return 2 * x
+
+    def backward(grad: Unimported):  # noqa: F821
+        return 2 * grad
+
+    op = jaxops.custom_op(double)
+    op.def_backward(backward)
+    assert jax.jit(op)(1.0) == jax.grad(op)(1.0) == 2

@@ -18,13 +18,22 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 FROM_FORWARD = frozenset({"ctx", "output", "needs_grad", "input_shapes"})
 
 
+def signature_of(fn: Any) -> inspect.Signature:
+    """From Python 3.14 on, an annotation may name what only a type checker imports."""
+    if sys.version_info < (3, 14):
+        return inspect.signature(fn)
+    from annotationlib import Format
+
+    return inspect.signature(fn, annotation_format=Format.FORWARDREF)
+
+
 def parameters_of(fn: Callable[..., Any]) -> tuple[Parameter, ...]:
     if isinstance(fn, np.ufunc):
         names = ["x"] if fn.nin == 1 else [f"x{i + 1}" for i in range(fn.nin)]
         inputs = [Parameter(name, Parameter.POSITIONAL_ONLY) for name in names]
         return (*inputs, Parameter("out", Parameter.KEYWORD_ONLY, default=None))
     try:
-        return tuple(inspect.signature(fn).parameters.values())
+        return tuple(signature_of(fn).parameters.values())
     except ValueError:  # Written in C, with no signature to read.
         return parameters_of(lambda *args, **kwargs: None)
 
