@@ -101,9 +101,10 @@ def activation(
     def apply(formula: Formula, x: Array, *arguments: Array) -> Array:
         if arguments or saves == "output":  # JAX's own derivative of these formulas is right too.
             return arrays.typed_like(formula(widen(x), *arguments), x)
-        operand = widen(x)
         if half_value and x.dtype.itemsize == 2:
             formula, operand = half_value, x
+        else:
+            operand = widen(x)
         # For JAX 0.11, common on GPU machines, which drops the outer rule inside a scan.
         y = with_rule(formula, operand, lambda tangent, _, x: _times(tangent, slope(x)))
         return arrays.typed_like(y, x)

@@ -6,7 +6,7 @@ import copy
 import functools
 import operator
 import types
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -38,9 +38,9 @@ class _Relinker:
         if isinstance(value, dict):
             self._relink_dict(value)
         elif isinstance(value, list | collections.deque):
-            for index, item in enumerate(self._changed(list(value)) or ()):
+            for index, item in enumerate(self._changed(value) or ()):
                 value[index] = item
-        elif isinstance(value, set) and (items := self._changed(list(value))):
+        elif isinstance(value, set) and (items := self._changed(value)):
             value.clear()
             value.update(items)
         with contextlib.suppress(TypeError):
@@ -58,7 +58,7 @@ class _Relinker:
             if (new := self._moved(item)) is not item:
                 value[key] = new
 
-    def _changed(self, items: Iterable[Any]) -> list[Any] | None:
+    def _changed(self, items: Collection[Any]) -> list[Any] | None:
         """What stands for each item, unless all stand for themselves."""
         moved = list(map(self._moved, items))
         return None if all(map(operator.is_, moved, items)) else moved
@@ -66,6 +66,7 @@ class _Relinker:
     def _moved(self, value: Any) -> Any:
         """What stands for `value` in the copy. What cannot be written to is made anew."""
         value = self._memo.get(id(value), value)
+        # A copy, such as a tuple of functions, may itself have been made anew.
         if (known := self._memo.get(id(value))) is not None:
             return known
         new: Any

@@ -18,7 +18,7 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 FROM_FORWARD = frozenset({"ctx", "output", "needs_grad", "input_shapes"})
 
 
-def signature_of(fn: Any) -> inspect.Signature:
+def _signature(fn: Any) -> inspect.Signature:
     """From Python 3.14 on, an annotation may name what only a type checker imports."""
     if sys.version_info < (3, 14):
         return inspect.signature(fn)
@@ -33,7 +33,7 @@ def parameters_of(fn: Callable[..., Any]) -> tuple[Parameter, ...]:
         inputs = [Parameter(name, Parameter.POSITIONAL_ONLY) for name in names]
         return (*inputs, Parameter("out", Parameter.KEYWORD_ONLY, default=None))
     try:
-        return tuple(signature_of(fn).parameters.values())
+        return tuple(_signature(fn).parameters.values())
     except ValueError:  # Written in C, with no signature to read.
         return parameters_of(lambda *args, **kwargs: None)
 
